@@ -1,0 +1,1 @@
+"""Gate scheduled retrains on their composed privacy spend."""

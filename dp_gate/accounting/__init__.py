@@ -1,0 +1,1 @@
+"""Mechanisms, their composition, and the budget decision. Nothing here does I/O."""

@@ -1,0 +1,40 @@
+"""Print privacy figures so that rounding never flatters."""
+
+import math
+from decimal import ROUND_CEILING, ROUND_FLOOR, Decimal
+
+
+def round_up(value: float, places: int = 3) -> str:
+    """An ε, a noise level or an attacker's rate, as text that is never below ``value``."""
+    if not math.isfinite(value):
+        return "∞"
+    if abs(value) >= 1e12:
+        return delta_text(value)
+    return str(Decimal(repr(float(value))).quantize(Decimal(10) ** -places, ROUND_CEILING))
+
+
+def round_down(value: float, places: int = 3) -> str:
+    """What is left of something, as text that is never above ``value``."""
+    return str(Decimal(repr(float(value))).quantize(Decimal(10) ** -places, ROUND_FLOOR))
+
+
+def percent(share: float, places: int = 1) -> str:
+    """A share (1 is all) as a percentage, rounded up."""
+    if not math.isfinite(share):
+        return "∞%"
+    return f"{round_up(float(Decimal(repr(float(share))) * 100), places)}%"
+
+
+def delta_text(delta: float) -> str:
+    """A δ in three significant digits, rounded up: ``1e-9``, ``1.8e-7``."""
+    if delta == 0:
+        return "0"
+    # Twelve digits first, so that 180 × 1e-9 does not print its last-bit error as 1.81e-7.
+    exact = Decimal(f"{delta:.12e}")
+    rounded = exact.quantize(Decimal(10) ** (exact.adjusted() - 2), ROUND_CEILING).normalize()
+    return f"{rounded:f}" if 1e-3 <= delta < 1e3 else f"{rounded:e}"
+
+
+def counted(number: int, noun: str) -> str:
+    """``1 release``, ``2 releases``."""
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
