@@ -1,7 +1,11 @@
 """Print privacy figures so that rounding never flatters."""
 
+import dataclasses
 import math
+from collections.abc import Mapping
+from datetime import date
 from decimal import ROUND_CEILING, ROUND_FLOOR, Decimal
+from typing import Any
 
 
 def round_up(value: float, places: int = 3) -> str:
@@ -38,3 +42,23 @@ def delta_text(delta: float) -> str:
 def counted(number: int, noun: str) -> str:
     """``1 release``, ``2 releases``."""
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def jsonable(value: Any) -> Any:
+    """Plain JSON values for dataclasses, pydantic models and dates.
+
+    Infinity becomes the text "Infinity": null would read as a small number in jq and JavaScript.
+    """
+    if isinstance(value, float):
+        return value if math.isfinite(value) else "-Infinity" if value < 0 else "Infinity"
+    if isinstance(value, date):
+        return value.isoformat()
+    if isinstance(value, Mapping):
+        return {jsonable(key): jsonable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [jsonable(item) for item in value]
+    if dataclasses.is_dataclass(value):
+        return {f.name: jsonable(getattr(value, f.name)) for f in dataclasses.fields(value)}
+    if hasattr(value, "model_dump"):
+        return jsonable(value.model_dump())
+    return value

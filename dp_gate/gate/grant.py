@@ -13,12 +13,12 @@ import pandas as pd
 
 from dp_gate.accounting.mechanisms import Mechanism
 from dp_gate.errors import GrantError
+from dp_gate.policy.models import TRAINING
 
 if TYPE_CHECKING:
     from dp_gate.artifacts import Receipt, StoredModel
 
-TRAINING = "training"
-"""The name of a retrain's DP-SGD mechanism in its grant."""
+__all__ = ["TRAINING", "Grant", "Keeper", "Origin", "Run"]
 
 
 @dataclass(frozen=True, kw_only=True)
