@@ -1,0 +1,186 @@
+"""Compose privacy losses by FFT, and bound everything that the computation leaves out.
+
+Masses are multiplied by e^(tilt·loss) before the transform and divided by it afterwards. That moves
+the far tail, where δ lies, to the middle of the array, where round-off is small beside it.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dp_gate.accounting.bounds import Floats
+from dp_gate.accounting.losses import Loss
+
+Steps: TypeAlias = Mapping[Loss, int]
+"""How many times each loss is added, in one direction of adjacency."""
+
+OUTSIDE = 28.0
+"""A window leaves out a tilted mass of about e^-OUTSIDE at each end."""
+
+_NEGLIGIBLE = 80.0  # frequencies weaker than e^-80 are dropped, and counted as round-off
+_ULP = 2.0**-52
+
+
+@dataclass(frozen=True)
+class Grid:
+    """``points`` losses, ``spacing`` apart. ``probe`` is the exponent that bounds what is above."""
+
+    spacing: float
+    points: int
+    tilt: float
+    probe: float
+    tail: float
+
+    @property
+    def round_off(self) -> float:
+        """A transform's error, relative to its input (Higham's bound for radix 2)."""
+        return 2 * _ULP * math.log2(self.points)
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    """The transform of one tilted loss, as a logarithm, so that composing is adding."""
+
+    logs: NDArray[np.complex128]
+    inverse_moduli: Floats
+    centre: int
+    log_moment: float
+    log_probe: float
+    cut: float
+
+
+@dataclass(frozen=True)
+class Curve:
+    """δ at rising ε ≥ 0: ``upper`` is a bound, and ``lower`` is less the errors that it adds."""
+
+    epsilons: Floats
+    upper: Floats
+    lower: Floats
+
+    def at(self, epsilons: Floats) -> Floats:
+        """A bound on δ at any ε. A privacy curve is convex in e^ε, so it lies below its chords."""
+        right = np.clip(np.searchsorted(self.epsilons, epsilons), 1, len(self.epsilons) - 1)
+        start, end = self.epsilons[right - 1], self.epsilons[right]
+        share = np.expm1(np.clip(epsilons, start, end) - end) / np.expm1(start - end)
+        chord = share * self.upper[right - 1] + (1 - share) * self.upper[right]
+        return np.where(epsilons < self.epsilons[0], 1.0, np.minimum(chord, 1.0))
+
+    def epsilon(self, delta: float) -> float:
+        """A bound on ε at ``delta``."""
+        index = int(np.argmax(self.upper <= delta))
+        if not self.upper[index] <= delta:
+            return math.inf
+        if index == 0:
+            return float(self.epsilons[0])
+        return self._crossing(self.upper, index, delta) * (1 + 1e-12)
+
+    def least_epsilon(self, delta: float) -> tuple[float, float]:
+        """Where ``lower`` falls to ``delta``, and how steeply its logarithm falls there."""
+        above = np.flatnonzero(self.lower[:-1] > delta)
+        if not len(above):
+            return 0.0, 0.0
+        index = int(above[-1]) + 1
+        drop = self.lower[index - 1] - self.lower[index]
+        slope = float(drop / delta / (self.epsilons[index] - self.epsilons[index - 1]))
+        return self._crossing(self.lower, index, delta), slope
+
+    def _crossing(self, deltas: Floats, index: int, delta: float) -> float:
+        start, end = self.epsilons[index - 1 : index + 1]
+        share = (delta - deltas[index]) / (deltas[index - 1] - deltas[index])
+        return float(end + math.log1p(min(share, 1 - _ULP) * math.expm1(start - end)))
+
+
+def transform(loss: Loss, grid: Grid, fewest: int) -> Spectrum:
+    """The spectrum of ``loss``, for schedules that add it at least ``fewest`` times."""
+    lattice = loss.lattice(grid.spacing, grid.tail)
+    index = np.arange(len(lattice.masses))
+    losses = (index + float(lattice.first)) * grid.spacing
+    with np.errstate(divide="ignore"):
+        log_masses = np.log(lattice.masses)
+    _, log_probe = _normalised(log_masses + grid.probe * losses)
+    tilted, log_moment = _normalised(log_masses + grid.tilt * losses)
+    # Centring keeps the phases small, which are then multiplied by the number of steps.
+    centre = round(float((tilted * index).sum()))
+    values = np.fft.rfft(np.bincount((index - centre) % grid.points, tilted, grid.points))
+    moduli = np.abs(values) + grid.round_off  # now no true modulus is larger
+    kept = int(np.flatnonzero(moduli >= math.exp(-_NEGLIGIBLE / fewest))[-1]) + 1
+    return Spectrum(
+        logs=np.log(moduli[:kept]) + 1j * np.angle(values[:kept]),
+        inverse_moduli=1 / moduli[:kept],
+        centre=lattice.first + centre,
+        log_moment=log_moment,
+        log_probe=log_probe,
+        cut=lattice.cut,
+    )
+
+
+def curve(steps: Steps, spectra: Mapping[Loss, Spectrum], grid: Grid, top: float) -> Curve:
+    """The privacy curve of ``steps``, from the window of losses that ends at ``top``."""
+    parts = [(spectra[loss], count) for loss, count in steps.items()]
+    tilted, noise = _convolve(parts, grid)
+    log_moment = math.fsum(count * part.log_moment for part, count in parts)
+    log_probe = math.fsum(count * part.log_probe for part, count in parts)
+    cut = math.fsum(count * part.cut for part, count in parts)
+    centre = sum(count * part.centre for part, count in parts)
+
+    last = max(math.ceil(top / grid.spacing), 1)
+    first = max(last - grid.points + 1, 0)
+    if grid.tilt > 0:  # further down, undoing the tilt only magnifies round-off
+        first = max(first, min(math.floor((log_moment - 40) / grid.tilt / grid.spacing), last - 1))
+    length = last - first + 1
+    epsilons = (np.arange(length) + float(first)) * grid.spacing
+    untilt = np.exp(np.minimum(log_moment - grid.tilt * epsilons, 600))
+    masses = np.maximum(np.roll(tilted, (centre - first) % grid.points)[:length], 0) * untilt
+    deltas = _hockey_stick(masses, grid.spacing)
+
+    # δ weighs the tilted mass at a distance x above ε by (1 − e^-x)·e^(-tilt·x).
+    distances = np.arange(length) * grid.spacing
+    weights = -np.expm1(-distances) * np.exp(-grid.tilt * distances)
+    round_off = noise * math.sqrt(float((weights**2).sum())) * untilt  # by Cauchy-Schwarz
+    # Mass outside the window wraps round, which only adds to δ. What lies above the window is
+    # also missing from its own place, and Chernoff's bound puts it back.
+    beyond = math.exp(min(log_probe - grid.probe * epsilons[-1], 0))
+    wrapped = 2 * math.exp(-OUTSIDE) * float(weights.max()) * untilt
+    drift = 1e-10 + 16 * _ULP * (sum(steps.values()) + abs(log_moment) + grid.tilt * epsilons[-1])
+    upper = (deltas + round_off + beyond + cut + 1e-300) * math.exp(min(drift, 50))
+    return Curve(epsilons, upper, deltas - round_off - wrapped)
+
+
+def _convolve(parts: list[tuple[Spectrum, int]], grid: Grid) -> tuple[Floats, float]:
+    """The tilted masses of the sum, and a bound on the L2 norm of their error."""
+    kept = min(len(part.logs) for part, _ in parts)
+    logs, sensitivity = np.zeros(kept, np.complex128), np.ones(kept)
+    for part, count in parts:
+        logs += float(count) * part.logs[:kept]
+        sensitivity += float(count) * part.inverse_moduli[:kept]
+    kept = int(np.flatnonzero(logs.real > -_NEGLIGIBLE)[-1]) + 1
+    values = np.exp(logs[:kept])
+    # Each factor is off by at most twice the transform's error, and its logarithm by less again.
+    errors = 3 * grid.round_off * sensitivity[:kept] * np.abs(values)
+    dropped = 2 * math.exp(float(logs[0].real) - _NEGLIGIBLE)
+    noise = math.sqrt(2 * float((errors**2).sum()) / grid.points) + dropped
+    return np.fft.irfft(values, grid.points), noise
+
+
+def _hockey_stick(masses: Floats, spacing: float) -> Floats:
+    """Σ mass·(1 − e^(ε − loss)) over the losses above each ε, with no subtraction.
+
+    δ[k] = e^-spacing·δ[k+1] + (1 − e^-spacing)·(the mass above k), solved by doubling.
+    """
+    deltas: Floats = np.append(np.cumsum(masses[:0:-1])[::-1], 0.0) * -math.expm1(-spacing)
+    shift = 1
+    while shift < len(deltas):
+        deltas[:-shift] += math.exp(-spacing * shift) * deltas[shift:]
+        shift *= 2
+    return deltas
+
+
+def _normalised(logs: Floats) -> tuple[Floats, float]:
+    peak = float(logs.max())
+    values = np.exp(logs - peak)
+    total = float(values.sum())
+    return values / total, peak + math.log(total)

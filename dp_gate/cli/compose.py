@@ -1,0 +1,181 @@
+"""``compose`` and ``group``: accounting that needs neither a policy nor a ledger."""
+
+import json
+import math
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.table import Table
+
+from dp_gate.accounting.group import GroupGuarantee, group_guarantee, tight_group_guarantee
+from dp_gate.accounting.mechanisms import MAX_STEPS, Mechanism, NoPrivacy, from_stored
+from dp_gate.cli.common import JsonFlag, console, emit, say
+from dp_gate.errors import InputError
+from dp_gate.figures import counted, delta_text, percent, round_up
+
+if TYPE_CHECKING:
+    from dp_gate.accounting.composition import Composition
+
+_EXAMPLE = '[{"kind": "dpsgd", "q": 0.001, "sigma": 0.741, "steps": 1000, "count": 180}]'
+_PROBLEMS_SHOWN = 20
+
+
+def compose(
+    file: Annotated[
+        str,
+        typer.Argument(metavar="FILE", help="A JSON list of mechanisms; - for standard input."),
+    ],
+    delta: Annotated[float, typer.Option(help="The δ of the whole schedule, such as 1e-9.")],
+    records: Annotated[
+        int | None, typer.Option(min=1, help="The number of records, to check δ against.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Compose a list of mechanisms by basic, advanced, Rényi and tight composition."""
+    from dp_gate.accounting import composition
+
+    schedule = _read_schedule(file)
+    total = composition.compose(schedule, delta, records=records)
+    if as_json:
+        emit(total.to_json())
+        return
+    _show_epsilons(total, composition.VALIDITY)
+    if NoPrivacy() in schedule:
+        say("A release with no privacy makes the total unbounded.")
+    _show_attacker(total)
+    _show_delta(total)
+
+
+def group(
+    epsilon: Annotated[float, typer.Option(help="The ε for one record.")],
+    delta: Annotated[float, typer.Option(help="The δ for one record.")],
+    size: Annotated[int, typer.Option(help="The number of records in the group.")],
+    mechanisms: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE",
+            help="Every release that touches the group, as for compose. Adds a tighter figure.",
+        ),
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Say what a guarantee for one record amounts to for a group of records."""
+    generic = group_guarantee(epsilon, delta, size)
+    tighter = None
+    if mechanisms is not None:
+        tighter = tight_group_guarantee(_read_schedule(mechanisms), delta, size)
+    if as_json:
+        emit(generic.to_json() | {"tight": tighter and tighter.to_json()})
+        return
+    say(f"For {counted(size, 'record')}, by group privacy: {_guarantee_text(generic)}")
+    if tighter:
+        say(f"From the mechanisms, by tight composition: {_guarantee_text(tighter)}")
+    elif mechanisms is not None:
+        say(
+            "No tighter figure: the group or the schedule is too large to compute, or a release "
+            "has a δ of its own."
+        )
+
+
+def _read_schedule(file: str) -> dict[Mechanism, int]:
+    name = "standard input" if file == "-" else file
+    try:
+        # Given bytes, json finds the encoding and skips a byte-order mark.
+        raw = sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()
+        events = json.loads(raw, object_pairs_hook=_without_repeats)
+    except OSError as error:
+        raise InputError(f"cannot read {name}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{name} is not valid JSON: {error}. Write it as {_EXAMPLE}") from None
+    if not isinstance(events, list) or not events:
+        raise InputError(f"{name} must hold a list of at least one mechanism, such as {_EXAMPLE}")
+    schedule: Counter[Mechanism] = Counter()
+    problems = []
+    for position, event in enumerate(events, start=1):
+        try:
+            mechanism, count = _parse_event(event)
+            schedule[mechanism] += count
+        except InputError as error:
+            problems.append(f"event {position}: {error}")
+    if problems:
+        shown = problems[:_PROBLEMS_SHOWN]
+        if hidden := len(problems) - len(shown):
+            shown.append(f"and {hidden:,} more")
+        raise InputError("\n  ".join([f"{name} has {counted(len(problems), 'problem')}:", *shown]))
+    return schedule
+
+
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    """JSON keeps the last of two equal keys, which could drop a count without a word."""
+    for key, times in Counter(key for key, _ in pairs).items():
+        if times > 1:
+            raise ValueError(f"an object has the key {key!r} twice")
+    return dict(pairs)
+
+
+def _parse_event(event: object) -> tuple[Mechanism, int]:
+    if not isinstance(event, dict):
+        raise InputError('it must be an object, such as {"kind": "gaussian", "sigma": 2}')
+    fields = dict(event)
+    for key in ("count", "steps"):  # JSON has one kind of number, so 1e3 is a whole one
+        if isinstance(fields.get(key), float) and fields[key].is_integer():
+            fields[key] = int(fields[key])
+    count = fields.pop("count", 1)
+    if type(count) is not int or not 1 <= count <= MAX_STEPS:
+        raise InputError(f"count must be a whole number from 1 to {MAX_STEPS:,}, not {count!r}")
+    try:
+        return from_stored(fields), count
+    except OverflowError:
+        raise InputError("it holds a number that is too large") from None
+
+
+def _show_epsilons(total: "Composition", validity: str) -> None:
+    table = Table(box=None, pad_edge=False)
+    table.add_column("method")
+    table.add_column("ε", justify="right", overflow="fold")
+    table.add_column("δ", justify="right")
+    tight = "tight" if total.tight_method == "tight" else "tight (Rényi bound)"
+    renyi = f"Rényi, order {total.renyi_order}" if math.isfinite(total.renyi) else "Rényi"
+    for method, epsilon, delta in (
+        ("basic", total.basic, total.basic_delta),
+        ("advanced", total.advanced, total.advanced_delta),
+        (renyi, total.renyi, total.delta),
+        (tight, total.tight, total.delta),
+    ):
+        table.add_row(method, round_up(epsilon), delta_text(delta))
+    say(f"{counted(total.releases, 'release')}, for adding or removing one record:\n")
+    console.print(table)
+    say(f"\nThe Rényi and tight figures, and those below, are {validity}.")
+    if total.tight_method == "renyi":
+        say("The tight ε of this schedule is past what can be computed, so the Rényi bound stands.")
+
+
+def _show_attacker(total: "Composition") -> None:
+    floor = delta_text(total.mu_delta_floor)
+    say(f"\nμ-GDP: μ {round_up(total.mu)}, down to δ {floor}")
+    say(f"The best attacker's advantage: at most {percent(total.advantage, 2)}")
+    for false, true in total.true_positive_rates.items():
+        say(f"  at {false * 100:g}% false positives, at most {percent(true, 2)} true positives")
+
+
+def _show_delta(total: "Composition") -> None:
+    if total.own_delta > 0:
+        own = f"\nThe releases' own δs compose to {delta_text(total.own_delta)}"
+        if total.own_delta > total.delta:
+            say(f"{own}, so no ε holds at δ {delta_text(total.delta)}. Give a larger --delta.")
+        else:
+            say(f"{own}, which is part of the δ above.")
+    if total.records is None or total.delta_times_records is None:
+        say("\nGive --records to check δ against the number of records.")
+        return
+    verdict = "negligible" if total.delta_negligible else "not negligible"
+    exposed = delta_text(total.delta_times_records)
+    say(f"\nδ × {counted(total.records, 'record')} = {exposed}, which is {verdict}.")
+
+
+def _guarantee_text(guarantee: GroupGuarantee) -> str:
+    text = f"ε {round_up(guarantee.epsilon)} at δ {delta_text(guarantee.delta)}"
+    return f"vacuous ({text} permits everything)." if guarantee.vacuous else f"{text}."
