@@ -2,9 +2,17 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from dp_gate.policy.fields import Columns, Setting, Table, Text
+
+
+def _encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except LookupError:
+        raise ValueError("is not a text encoding, such as cp1251 or shift_jis") from None
+    return name
 
 
 class _Source(Table):
@@ -20,6 +28,8 @@ class FilesSource(_Source):
 
     kind: Literal["files"]
     path: Setting
+    # For CSV that is neither Unicode nor Windows-1252, such as "cp1251" or "shift_jis".
+    encoding: Annotated[Text, AfterValidator(_encoding)] | None = None
 
 
 class SqlSource(_Source):
