@@ -1,0 +1,100 @@
+"""The randomness that privacy rests on: Gaussian noise and Poisson samples from AES-256-CTR."""
+
+import hashlib
+import math
+import os
+import threading
+from typing import NoReturn, Self
+
+import numpy as np
+import numpy.typing as npt
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from scipy.special import ndtri
+
+from dp_gate.errors import InputError, UnsoundError
+
+Floats = npt.NDArray[np.float64]
+
+_GRID_BITS = 10
+
+
+class Noise:
+    """A cryptographic generator, keyed by the operating system. No seed has any effect on it.
+
+    Pass ``private=noise.private`` to ``Grant.start``, so that a seeded one marks its release.
+    """
+
+    def __init__(self) -> None:
+        self._private = True
+        self._set_key(os.urandom(32))
+
+    @classmethod
+    def seeded_for_tests(cls, seed: int) -> Self:
+        """A predictable generator. Whoever knows the seed can take the noise off again."""
+        noise = cls()
+        noise._private = False
+        noise._set_key(hashlib.sha256(f"dp-gate test seed {seed}".encode()).digest())
+        return noise
+
+    @property
+    def private(self) -> bool:
+        return self._private
+
+    def add_gaussian(self, values: npt.ArrayLike, *, std: float) -> Floats:
+        """``values`` plus Gaussian noise, rounded to a power of two near ``std`` / 1000.
+
+        Floating-point attacks ask which inputs could have given an output's last bits. Rounding
+        the sum removes those bits: every point of the grid can be reached from every input, by a
+        vast number of draws. Rounding is post-processing, so the accounting stays as it is.
+        """
+        if not 1e-300 < std < 1e300:
+            raise InputError(f"the noise's standard deviation must be above 0, not {std!r}")
+        exact = np.asarray(values)
+        grid = 2.0 ** (math.floor(math.log2(std)) - _GRID_BITS)
+        noisy = self._normal(exact.size) * std + exact.reshape(-1)
+        # Adding 0.0 turns -0.0, which would tell the side that it was rounded from, into 0.0.
+        return (np.rint(noisy / grid) * grid + 0.0).reshape(exact.shape)
+
+    def poisson_sample(self, size: int, *, rate: float) -> npt.NDArray[np.int64]:
+        """Each of ``range(size)``, independently with chance ``rate``, in ascending order.
+
+        The gaps between members are geometric, so the work follows the sample and not ``size``.
+        """
+        if not 0 < rate <= 1:
+            raise InputError(f"the sample rate must be above 0 and at most 1, not {rate!r}")
+        if rate == 1:
+            return np.arange(size, dtype=np.int64)
+        parts, last = [], -1
+        while True:
+            expected = (size - last) * rate
+            uniform = self._uniform(int(expected + 4 * math.sqrt(expected)) + 4)
+            gaps = np.minimum(np.log(uniform) / math.log1p(-rate), size).astype(np.int64) + 1
+            members = last + np.cumsum(gaps)
+            parts.append(members[: np.searchsorted(members, size)])
+            last = int(members[-1])
+            if last >= size:
+                return np.concatenate(parts)
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsoundError("a noise generator cannot be copied: the copy would repeat its noise")
+
+    def _set_key(self, key: bytes) -> None:
+        self._stream = Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor()
+        self._lock = threading.Lock()
+        self._process = os.getpid()
+
+    def _words(self, count: int) -> npt.NDArray[np.int64]:
+        if self._private and self._process != os.getpid():
+            self._set_key(os.urandom(32))  # A forked child would repeat its parent's noise.
+        with self._lock:
+            return np.frombuffer(self._stream.update(bytes(8 * count)), dtype="<i8")
+
+    def _uniform(self, count: int) -> Floats:
+        """Uniform on (0, 1], from 128 bits, so that values near 0 keep their full precision."""
+        high, low = self._words(2 * count).view("<u8").reshape(2, count).astype(np.float64)
+        uniform: Floats = (high + (low + 0.5) * 2.0**-64) * 2.0**-64
+        return uniform
+
+    def _normal(self, count: int) -> Floats:
+        normal: Floats = np.copysign(ndtri(self._uniform(count) / 2), self._words(count))
+        return normal
