@@ -4,18 +4,40 @@ import hashlib
 import math
 import os
 import threading
+from statistics import NormalDist
 from typing import NoReturn, Self
 
 import numpy as np
 import numpy.typing as npt
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
-from scipy.special import ndtri
 
 from dp_gate.errors import InputError, UnsoundError
 
 Floats = npt.NDArray[np.float64]
 
 _GRID_BITS = 10
+_CHUNK = 2**16  # Long arrays go piece by piece, to stay in the processor's cache.
+_ZEROS = memoryview(bytes(8 * _CHUNK))
+
+_LAYERS = 1024
+_TAIL = 4.038849846109505  # Where the tail must start for that many layers to end at the peak.
+_TAIL_MASS = math.erfc(_TAIL / math.sqrt(2)) / 2
+
+
+def _layer_edges() -> Floats:
+    """The widths of layers of equal area under exp(-x²/2), from the base up, and then 0."""
+    height = math.exp(-0.5 * _TAIL**2)
+    area = _TAIL * height + math.sqrt(2 * math.pi) * _TAIL_MASS
+    edges = [area / height, _TAIL]
+    while len(edges) < _LAYERS:
+        height += area / edges[-1]
+        edges.append(math.sqrt(-2 * math.log(height)))
+    return np.array([*edges, 0.0])
+
+
+_EDGES = _layer_edges()
+_HEIGHTS = np.exp(-0.5 * _EDGES**2)
+_STRIDES = _EDGES * 2.0**-53
 
 
 class Noise:
@@ -51,9 +73,17 @@ class Noise:
             raise InputError(f"the noise's standard deviation must be above 0, not {std!r}")
         exact = np.asarray(values)
         grid = 2.0 ** (math.floor(math.log2(std)) - _GRID_BITS)
-        noisy = self._normal(exact.size) * std + exact.reshape(-1)
-        # Adding 0.0 turns -0.0, which would tell the side that it was rounded from, into 0.0.
-        return (np.rint(noisy / grid) * grid + 0.0).reshape(exact.shape)
+        flat, noisy = exact.reshape(-1), np.empty(exact.size)
+        for start in range(0, exact.size, _CHUNK):
+            part = flat[start : start + _CHUNK]
+            sums = self._normal(len(part))
+            sums *= std
+            sums += part
+            sums *= 1 / grid
+            np.rint(sums, out=sums)
+            sums += 0.0  # -0.0 would tell the side that it was rounded from.
+            np.multiply(sums, grid, out=noisy[start : start + _CHUNK])
+        return noisy.reshape(exact.shape)
 
     def poisson_sample(self, size: int, *, rate: float) -> npt.NDArray[np.int64]:
         """Each of ``range(size)``, independently with chance ``rate``, in ascending order.
@@ -86,8 +116,9 @@ class Noise:
     def _words(self, count: int) -> npt.NDArray[np.int64]:
         if self._private and self._process != os.getpid():
             self._set_key(os.urandom(32))  # A forked child would repeat its parent's noise.
+        zeros = _ZEROS[: 8 * count] if count <= _CHUNK else bytes(8 * count)
         with self._lock:
-            return np.frombuffer(self._stream.update(bytes(8 * count)), dtype="<i8")
+            return np.frombuffer(self._stream.update(zeros), dtype="<i8")
 
     def _uniform(self, count: int) -> Floats:
         """Uniform on (0, 1], from 128 bits, so that values near 0 keep their full precision."""
@@ -96,5 +127,23 @@ class Noise:
         return uniform
 
     def _normal(self, count: int) -> Floats:
-        normal: Floats = np.copysign(ndtri(self._uniform(count) / 2), self._words(count))
+        """Marsaglia and Tsang's ziggurat, with separate bits for the layer and the position."""
+        words = self._words(count)
+        layers = words & (_LAYERS - 1)
+        normal: Floats = (words >> 10 | 1).astype(np.float64)
+        normal *= _STRIDES.take(layers)
+        outside = np.flatnonzero(np.abs(normal) >= _EDGES[1:].take(layers))
+        if len(outside):
+            normal[outside] = self._settled(normal[outside], layers[outside])
         return normal
+
+    def _settled(self, candidates: Floats, layers: npt.NDArray[np.int64]) -> Floats:
+        """Finish the few draws that did not land in the part of a layer below the curve."""
+        uniform = self._uniform(len(candidates))
+        heights = _HEIGHTS[layers] + uniform * (_HEIGHTS[layers + 1] - _HEIGHTS[layers])
+        above = (layers > 0) & (heights >= np.exp(-0.5 * candidates**2))
+        for place in np.flatnonzero(layers == 0):
+            far = NormalDist().inv_cdf(uniform[place] * _TAIL_MASS)
+            candidates[place] = math.copysign(far, candidates[place])
+        candidates[above] = self._normal(int(above.sum()))
+        return candidates

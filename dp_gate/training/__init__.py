@@ -1,0 +1,16 @@
+"""DP-SGD that is exactly what a grant was charged for."""
+
+from dp_gate.errors import MissingExtraError
+
+try:
+    import opacus  # noqa: F401
+except ModuleNotFoundError as error:
+    raise MissingExtraError.naming("training", "Training") from error
+
+from dp_gate.training.distributed import reserve_once
+from dp_gate.training.loop import fit
+from dp_gate.training.own_loop import make_private
+from dp_gate.training.start import check
+from dp_gate.training.weights import load
+
+__all__ = ["check", "fit", "load", "make_private", "reserve_once"]

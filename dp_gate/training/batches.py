@@ -1,0 +1,137 @@
+"""Rows as tensors, and batches of whole units drawn from them."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+import pandas as pd
+import torch
+from torch import Tensor, nn
+
+from dp_gate.errors import UnsoundError
+
+Features: TypeAlias = Callable[[pd.DataFrame], tuple[Any, Any]]
+"""Rows to (inputs, targets): each a tensor or an array, or a tuple or a dict of them."""
+Loss: TypeAlias = Callable[[Any, Any], Tensor]
+Indices: TypeAlias = npt.NDArray[np.int64]
+
+_COPIES_ON_WRITE = int(pd.__version__.split(".")[0]) >= 3
+
+
+def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, Mapping):
+        return {key: map_leaves(change, value) for key, value in tree.items()}
+    if isinstance(tree, tuple | list):
+        return tuple(map_leaves(change, value) for value in tree)
+    return None if tree is None else change(tree)
+
+
+def leaves(tree: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(found.append, tree)
+    return found
+
+
+@dataclass(frozen=True, repr=False)
+class Batch:
+    """Inputs and targets whose tensors all have one entry per row."""
+
+    inputs: Any
+    targets: Any
+
+    def __len__(self) -> int:
+        return len(self.tensors()[0])
+
+    def tensors(self) -> list[Tensor]:
+        return leaves((self.inputs, self.targets))
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        return Batch(*map_leaves(change, (self.inputs, self.targets)))
+
+    def take(self, rows: Indices) -> "Batch":
+        index = torch.from_numpy(rows).to(self.tensors()[0].device)
+        return self.map(lambda tensor: tensor.index_select(0, index))
+
+    def to(self, device: torch.device) -> "Batch":
+        return self.map(lambda tensor: tensor.to(device))
+
+    def through(self, module: nn.Module) -> Any:
+        """The module's outputs. A tuple is its arguments, and a dict its keyword arguments."""
+        if isinstance(self.inputs, tuple):
+            return module(*self.inputs)
+        if isinstance(self.inputs, dict) and not _takes_one_dict(module, self.inputs):
+            return module(**self.inputs)
+        return module(self.inputs)
+
+
+def _takes_one_dict(module: nn.Module, inputs: Mapping[str, Any]) -> bool:
+    code = getattr(module.forward, "__code__", None)
+    return code is not None and code.co_argcount == 2 and code.co_varnames[1] not in inputs
+
+
+def encode(features: Features, rows: pd.DataFrame, dtype: torch.dtype) -> Batch:
+    """``features(rows)`` as tensors on the CPU, with floats in the module's ``dtype``."""
+
+    def as_tensor(value: Any) -> Tensor:
+        if isinstance(value, pd.DataFrame | pd.Series | pd.Index):
+            value = value.to_numpy()
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+            value = torch.from_numpy(np.require(value, requirements=["C", "W"]))
+        if not isinstance(value, Tensor):
+            kind = type(value).__name__ + (f" of {value.dtype}" if hasattr(value, "dtype") else "")
+            raise UnsoundError(f"features must give tensors or numeric arrays, not {kind}")
+        if value.shape[:1] != (len(rows),):
+            raise UnsoundError(
+                "features must give one entry per row in every tensor: a row that is repeated or "
+                "a list that is flattened into the batch would be clipped once per entry. To "
+                "leave a row out, give it NaN, or filter it before reserve()."
+            )
+        kept = dtype if value.is_floating_point() else value.dtype
+        return value.detach().to("cpu", kept).contiguous()
+
+    pair: object = features(rows.copy(deep=not _COPIES_ON_WRITE))
+    if not isinstance(pair, tuple | list) or len(pair) != 2 or not leaves(pair[0]):
+        raise UnsoundError("features must return a pair: (inputs, targets)")
+    return Batch(*map_leaves(as_tensor, pair))
+
+
+@dataclass(frozen=True, repr=False)
+class Part:
+    """Some whole units of a sample."""
+
+    rows: Indices
+    sizes: Indices | None
+    """How many consecutive rows each unit has. None where each row is a unit."""
+
+
+class Units:
+    """Finds the rows of sampled units, in time that follows the sample's size."""
+
+    def __init__(self, rows: int, units: Indices | None) -> None:
+        self.count = rows
+        self._sizes: Indices | None = None
+        if units is not None:
+            self._sizes = np.bincount(units)
+            self._order = np.argsort(units, kind="stable")
+            self._starts = np.cumsum(self._sizes) - self._sizes
+            self.count = len(self._sizes)
+
+    def whole(self, sample: Indices) -> Part:
+        if self._sizes is None:
+            return Part(sample, None)
+        sizes = self._sizes[sample]
+        shifts = np.repeat(self._starts[sample] - (np.cumsum(sizes) - sizes), sizes)
+        return Part(self._order[shifts + np.arange(len(shifts))], sizes)
+
+    def split(self, sample: Indices, max_rows: int) -> Iterator[Part]:
+        """Physical batches of at most ``max_rows`` rows. A larger unit gets one to itself."""
+        if self._sizes is not None:
+            # Clipping pads units to the largest beside them, so like sizes go together.
+            sample = sample[np.argsort(-self._sizes[sample], kind="stable")]
+        while len(sample):
+            largest = 1 if self._sizes is None else int(self._sizes[sample[0]])
+            count = max(1, max_rows // largest)
+            yield self.whole(sample[:count])
+            sample = sample[count:]

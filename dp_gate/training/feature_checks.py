@@ -1,0 +1,165 @@
+"""Does a row's encoding depend on other rows? Then one record moves many gradients."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from dp_gate.errors import DpGateError, UnsoundError
+from dp_gate.training import synthetic
+from dp_gate.training.batches import Batch, Features, Indices, Units, encode, map_leaves
+
+_EXAMPLE_ROWS = 64
+_FIX = (
+    "Use fixed, public constants and vocabularies, or noisy ones from dp_gate.statistics, and "
+    "keep the rows in their order."
+)
+
+
+class UndecidedError(UnsoundError):
+    """The feature function takes none of the rows that could be made up for it."""
+
+
+def check_features(
+    features: Features,
+    dtype: torch.dtype,
+    *,
+    columns: pd.DataFrame,
+    example: pd.DataFrame | None,
+    by_unit: bool,
+) -> Batch:
+    """Raise if adding a row changes other rows or the columns. Return some encoded rows."""
+    if example is None:
+        rows, outliers, encoded = _accepted_guess(features, columns, dtype)
+    else:
+        if not isinstance(example, pd.DataFrame) or len(example) < 2:
+            raise UnsoundError("example must be a DataFrame of at least two public rows")
+        rows = _tidy(example.iloc[:_EXAMPLE_ROWS])
+        outliers = synthetic.frame(rows, [120, -100], "text")
+        try:
+            encoded = encode(features, rows, dtype)
+        except DpGateError:
+            raise
+        except Exception as error:
+            raise UnsoundError(f"features raised {error!r} on the example") from error
+    if _difference(encoded, encode(features, rows, dtype)):
+        raise UnsoundError(
+            "features gives different values for the same rows, so it cannot be checked. Move "
+            "what is random into the module, as dropout is."
+        )
+    compared = 0
+    for fewer, more, kept in _neighbours(rows, outliers, by_unit):
+        try:
+            before = encoded if fewer is rows else encode(features, fewer, dtype)
+            after = encoded if more is rows else encode(features, more, dtype)
+        except DpGateError:
+            raise
+        except Exception:
+            continue  # It may well reject an outlier or a gap.
+        _require_same(before, after.take(kept))
+        compared += 1
+    if not compared:
+        raise UndecidedError("features takes no two sets of rows that could be compared")
+    return encoded
+
+
+def recheck_features(
+    features: Features, rows: pd.DataFrame, table: Batch, units: Units, dtype: torch.dtype
+) -> None:
+    """The same question on the private rows, whose values made-up rows cannot all stand for."""
+    if units.count < 2:
+        return
+    spread = np.linspace(0, units.count - 1, min(units.count // 2, 256)).astype(np.int64)
+    for sample in (spread, np.array([units.count - 2, units.count - 1])):
+        kept = np.sort(units.whole(sample).rows)
+        if len(kept) > 1:  # squeeze() and the like make a single row a special case.
+            _require_same(encode(features, _tidy(rows.iloc[kept]), dtype), table.take(kept))
+
+
+def _accepted_guess(
+    features: Features, columns: pd.DataFrame, dtype: torch.dtype
+) -> tuple[pd.DataFrame, pd.DataFrame, Batch]:
+    errors: list[Exception] = []
+    for rows, outliers in synthetic.guesses(columns):
+        try:
+            return rows, outliers, encode(features, rows, dtype)
+        except Exception as error:
+            errors.append(error)
+    first = errors[0]
+    if isinstance(first, DpGateError) and len({str(error) for error in errors}) == 1:
+        raise first
+    kind = UnsoundError if _is_a_bug(errors) else UndecidedError
+    raise kind(
+        f"features raised {first!r} on synthetic rows. If it needs real-looking values, pass a "
+        "few public or made-up rows as example=."
+    ) from first
+
+
+def _is_a_bug(errors: list[Exception]) -> bool:
+    """Whether the errors would be the same whatever the values, as with a misspelt column."""
+    same = len({repr(error) for error in errors}) == 1
+    return same and isinstance(errors[0], KeyError | NameError | AttributeError | ImportError)
+
+
+def _neighbours(
+    rows: pd.DataFrame, outliers: pd.DataFrame, by_unit: bool
+) -> Iterator[tuple[pd.DataFrame, pd.DataFrame, Indices]]:
+    """Fewer rows, more rows, and where the former are among the latter."""
+    every = np.arange(len(rows))
+    yield rows, _joined(outliers.iloc[:1], rows), every + 1
+    for place in range(1, len(outliers)):
+        yield rows, _joined(rows, outliers.iloc[place : place + 1]), every
+    gapped = synthetic.with_gaps(rows)
+    yield gapped, _joined(gapped, outliers.iloc[-1:]), every
+    if not by_unit:  # Rows of one unit may draw on each other, and these could share a unit.
+        yield rows, _joined(rows.iloc[-1:], rows), every + 1
+        half = every[len(rows) // 2 :] if len(rows) > 3 else every
+        yield _tidy(rows.iloc[half]), rows, half
+
+
+def _joined(first: pd.DataFrame, second: pd.DataFrame) -> pd.DataFrame:
+    rows = pd.concat([first, second], ignore_index=True)
+    for name, dtype in first.dtypes.items():
+        if isinstance(dtype, pd.CategoricalDtype):
+            rows[name] = rows[name].astype("category")
+    return _tidy(rows)
+
+
+def _tidy(rows: pd.DataFrame) -> pd.DataFrame:
+    """The rows as a loader would give them, were they all that there is."""
+    rows = rows.reset_index(drop=True)
+    for name, dtype in rows.dtypes.items():
+        if isinstance(dtype, pd.CategoricalDtype):
+            rows[name] = rows[name].cat.remove_unused_categories()
+    return rows
+
+
+def _require_same(before: Batch, after: Batch) -> None:
+    if difference := _difference(before, after):
+        raise UnsoundError(f"adding a row changes {difference}. {_FIX}")
+
+
+def _difference(before: Batch, after: Batch) -> str | None:
+    def layout(batch: Batch) -> Any:
+        return map_leaves(lambda tensor: tensor.shape, (batch.inputs, batch.targets))
+
+    if layout(before) != layout(after):
+        return (
+            "the columns that features gives, as one-hot encoding or padding fitted on the rows "
+            "does, so the model's shape would show a record"
+        )
+    for old, new in zip(before.tensors(), after.tensors(), strict=True):
+        if old.is_floating_point():
+            slack = max(1e-5, 4 * torch.finfo(old.dtype).eps)
+            same = torch.allclose(old, new.to(old.dtype), rtol=slack, atol=slack, equal_nan=True)
+        else:
+            same = bool((old == new).all())
+        if not same:
+            return (
+                "the features of other rows, as scaling, ranking, filling in or category codes "
+                "fitted on the rows do, so one record could move the gradient by far more than "
+                "max_grad_norm"
+            )
+    return None

@@ -1,0 +1,183 @@
+"""``fit``: dp-gate runs the loop."""
+
+import copy
+import sys
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import TypeAlias
+
+import pandas as pd
+import torch
+from rich.console import Console
+from rich.progress import track
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from dp_gate.artifacts import StoredModel
+from dp_gate.errors import InputError, UnsoundError
+from dp_gate.gate.grant import TRAINING, Grant
+from dp_gate.noise import Noise
+from dp_gate.training import distributed
+from dp_gate.training.batches import Batch, Features, Loss, Units
+from dp_gate.training.gradients import zero_totals
+from dp_gate.training.guard import on_private_rows
+from dp_gate.training.module_checks import Objective
+from dp_gate.training.optimizer import MeteredOptimizer, apply, check_optimizer, trainable
+from dp_gate.training.recorder import Recorder
+from dp_gate.training.start import Recipe, Started, start
+from dp_gate.training.weights import M
+
+MakeOptimizer: TypeAlias = Callable[[list[nn.Parameter]], Optimizer]
+MakeSchedule: TypeAlias = Callable[[Optimizer, int], LRScheduler]
+
+_FLOATS_PER_PHYSICAL_BATCH = 2**25
+
+
+def _adam(parameters: list[nn.Parameter]) -> Optimizer:
+    return torch.optim.Adam(parameters, lr=0.01, fused=True)
+
+
+def fit(
+    grant: Grant | distributed.Follower,
+    module: M,
+    *,
+    features: Features,
+    loss: Loss,
+    optimizer: MakeOptimizer | Optimizer = _adam,
+    schedule: MakeSchedule | None = None,
+    device: torch.device | str | None = None,
+    warm_start: bool | StoredModel = False,
+    public_weights: str | None = None,
+    example: pd.DataFrame | None = None,
+    physical_batch_size: int | None = None,
+    batch_first: bool = True,
+    progress: bool | None = None,
+    noise: Noise | None = None,
+) -> M:
+    """Train ``module`` with the DP-SGD that ``grant`` is charged for, and return it in eval mode.
+
+    Args:
+        features: Rows to (inputs, targets), with one entry per row that depends on that row only.
+        loss: (outputs, targets) to one loss per row.
+        optimizer: Parameters to an optimizer, or an optimizer that has taken no step.
+        schedule: (optimizer, granted steps) to a scheduler, which is stepped after each step.
+        device: Where to train. By default, where the module is.
+        warm_start: True continues from the previous release, if the ledger has one and no cold
+            start is due. A model from ``load_model`` continues from that release.
+        public_weights: Where the module's weights are from, if no private row has touched them.
+            Without it, a cold start draws them afresh with ``reset_parameters()``.
+        example: Public rows for the checks, in place of synthetic ones.
+        physical_batch_size: The most rows in memory at once. It does not change the result.
+        batch_first: False if the layers see [time, rows, ...], as in Opacus.
+        progress: Whether to show a progress bar. By default, only on a terminal.
+        noise: For tests, ``Noise.seeded_for_tests(seed)``. The release is marked as not private.
+
+    Raises:
+        UnsoundError: A check failed. If the grant had not started, it is void and cost nothing.
+    """
+    noise = noise or Noise()
+    objective = Objective(loss)
+    shared = distributed.is_shared(grant)
+    if isinstance(grant, distributed.Follower):
+        started = distributed.follow(grant, module, device)
+        progress = False
+        noise = Noise()  # A seeded one would pick the same units from every share.
+    else:
+
+        def rehearse(spare: nn.Module) -> None:
+            size: object = physical_batch_size
+            if size is not None and not (type(size) is int and size > 0):
+                raise InputError(f"physical_batch_size must be a whole number above 0: {size!r}")
+            steps = getattr(grant.mechanism(TRAINING), "steps", 1)
+            _rehearse(module, spare, optimizer, schedule, steps)
+
+        begin = partial(
+            start,
+            grant,
+            module,
+            Recipe(
+                features=features, objective=objective, example=example, batch_first=batch_first
+            ),
+            rehearse=rehearse,
+            device=device,
+            warm_start=warm_start,
+            public_weights=public_weights,
+            noise=noise,
+        )
+        started = distributed.lead(begin, module) if shared else begin()
+
+    plain = optimizer if isinstance(optimizer, Optimizer) else optimizer(trainable(module))
+    steps = started.settings.mechanism.steps
+    scheduler = None if schedule is None else schedule(plain, steps)
+    kind = distributed.SharedOptimizer if shared else MeteredOptimizer
+    metered = kind(plain, module, started.settings, noise, grant.check_lease)
+    recorder = Recorder(module.train(), batch_first=batch_first)
+    max_rows = physical_batch_size or max(
+        1, _FLOATS_PER_PHYSICAL_BATCH // max(1, started.floats_per_row)
+    )
+
+    def train() -> None:
+        place = trainable(module)[0].device
+        table = _near(started, place)
+        units = Units(0 if table is None else len(table), started.units)
+        for _ in _counted(steps, progress):
+            sample = noise.poisson_sample(units.count, rate=started.settings.mechanism.sample_rate)
+            for part in units.split(sample, max_rows):
+                assert table is not None
+                batch = table.take(part.rows).to(place)
+                gradients = recorder.record(len(batch), partial(objective.total, module, batch))
+                metered.accumulate(gradients, part.sizes)
+            metered.step()
+            if scheduler is not None:
+                scheduler.step()
+
+    try:
+        on_private_rows("training", train)
+    finally:
+        recorder.cleanup()
+        metered.release()
+        module.zero_grad()
+    if isinstance(grant, Grant):
+        grant.trained(metered.export)
+    return module.eval()
+
+
+def _rehearse(
+    module: nn.Module,
+    spare: nn.Module,
+    optimizer: MakeOptimizer | Optimizer,
+    schedule: MakeSchedule | None,
+    steps: int,
+) -> None:
+    """Take a step on a copy, so that a mistake in the optimizer or the schedule costs nothing."""
+    if isinstance(optimizer, Optimizer):
+        check_optimizer(optimizer, module)
+        pairs = zip(module.parameters(), spare.parameters(), strict=True)
+        trial = copy.deepcopy(optimizer, {id(own): other for own, other in pairs})
+    else:
+        trial = optimizer(trainable(spare))
+        check_optimizer(trial, spare)
+    scheduler = None if schedule is None else schedule(trial, steps)
+    if isinstance(scheduler, ReduceLROnPlateau):
+        raise UnsoundError("ReduceLROnPlateau needs the exact loss; use a fixed schedule")
+    apply(trial, zero_totals(trainable(spare))[1])
+    trial.step()
+    if scheduler is not None:
+        scheduler.step()
+
+
+def _near(started: Started, device: torch.device) -> Batch | None:
+    """The table, moved to the GPU if it leaves ample room there."""
+    table = started.table
+    if table is None or device.type != "cuda":
+        return table
+    size = sum(tensor.nbytes for tensor in table.tensors())
+    return table.to(device) if 2 * size < torch.cuda.mem_get_info(device)[0] else table
+
+
+def _counted(steps: int, progress: bool | None) -> Iterable[int]:
+    """The bar shows steps only: a loss or a batch's size would be a release without noise."""
+    if sys.stderr.isatty() if progress is None else progress:
+        return track(range(steps), description="Training", console=Console(stderr=True))
+    return range(steps)
