@@ -31,8 +31,10 @@ class Attacker:
     true_positive_rates: dict[float, float]
 
 
-def best_attacker(schedule: Schedule, delta: float, epsilon: float) -> Attacker:
-    """The bounds for a schedule that is known to be (``epsilon``, ``delta``)-DP."""
+def best_attacker(
+    schedule: Schedule, epsilon: float, delta: float, directions: list[grids.Task]
+) -> Attacker:
+    """The bounds for an (``epsilon``, ``delta``)-DP schedule, from :func:`tight.analyse`."""
     reach = epsilon if math.isfinite(epsilon) else 0.0
     # μ needs the curve up to ε. The rates need it up to ln(1/0.001), which is under 7.
     for_mu = reach * np.linspace(0, 1, 8001) ** 2
@@ -40,7 +42,7 @@ def best_attacker(schedule: Schedule, delta: float, epsilon: float) -> Attacker:
     epsilons = np.concatenate([for_mu, for_rates])
     envelope = math.sqrt(math.fsum(count * _mu(m) ** 2 for m, count in schedule.items()))
     own = bounds.own_delta(schedule)
-    deltas = own + (1 - own) * _deltas(schedule, delta, epsilons, envelope)
+    deltas = own + (1 - own) * _deltas(schedule, directions, epsilons, envelope)
     deltas = np.where(epsilons >= epsilon, np.minimum(deltas, delta), deltas)
 
     mu = _least_mu(for_mu, deltas[: len(for_mu)]) if math.isfinite(epsilon) else math.inf
@@ -64,15 +66,17 @@ def _mu(mechanism: Mechanism) -> float:
             return (1 + 1e-14) / mechanism.noise_multiplier
 
 
-def _deltas(schedule: Schedule, delta: float, epsilons: Floats, envelope: float) -> Floats:
+def _deltas(
+    schedule: Schedule, directions: list[grids.Task], epsilons: Floats, envelope: float
+) -> Floats:
     """The least of the bounds on δ at each ε, leaving out the mechanisms' own δ."""
     if envelope == 0 or math.isinf(envelope):
         return np.full(len(epsilons), min(envelope, 1.0))
     deltas = np.minimum(bounds.gaussian_ceiling(envelope, epsilons), 1.0)
-    left = bounds.remaining_delta(schedule, delta)
-    tasks = [grids.Task(steps, left if left > 0 else delta) for steps in tight.directions(schedule)]
-    if tight.solvable(tasks[0]):
-        deltas = np.minimum(deltas, np.max([_composed(task, epsilons) for task in tasks], axis=0))
+    if tight.is_gaussian(schedule):
+        return deltas
+    if tight.solvable(directions[0]):
+        deltas = np.minimum(deltas, np.max([_composed(d, epsilons) for d in directions], axis=0))
     for order in _RENYI_ORDERS:  # the inverse of renyi.to_epsilon
         rho = math.fsum(count * renyi.estimate(m, order) for m, count in schedule.items())
         logs = (order - 1) * (rho - epsilons + math.log1p(-1 / order)) - math.log(order)
@@ -83,13 +87,10 @@ def _deltas(schedule: Schedule, delta: float, epsilons: Floats, envelope: float)
 
 
 def _composed(task: grids.Task, epsilons: Floats) -> Floats:
-    deltas = np.ones(len(epsilons))
+    curves = list(task.curves)
     with contextlib.suppress(grids.OutOfWorkError):
-        solver = grids.Solver([task], grids.Work(tight.WORK / 6))
-        deltas = solver.untilted(task).at(epsilons)
-        for curve in solver.solve():
-            deltas = np.minimum(deltas, curve.at(epsilons))
-    return deltas
+        curves.append(grids.Solver([task], grids.Work(tight.WORK / 4)).untilted(task))
+    return np.asarray(np.min([np.ones(len(epsilons)), *(c.at(epsilons) for c in curves)], axis=0))
 
 
 def _least_mu(epsilons: Floats, deltas: Floats) -> float:

@@ -47,6 +47,6 @@ def _each(schedule: Schedule, spare: float) -> list[tuple[float, int]]:
             {Gaussian(noise_multiplier=m.noise_multiplier) if isinstance(m, Thresholded) else m: 1}
             for m in needy
         ]
-        figures = tight.tight_epsilons(singles, share, work=tight.WORK / 6)
+        figures = tight.tight_epsilons(singles, share, work=tight.WORK / 8)
         epsilons |= {m: figure.epsilon for m, figure in zip(needy, figures, strict=True)}
     return [(epsilons[mechanism], count) for mechanism, count in schedule.items()]

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from dp_gate.accounting import bounds, classic
 from dp_gate.accounting.attacker import best_attacker
 from dp_gate.accounting.bounds import Schedule
-from dp_gate.accounting.tight import VERSION, WORK, tight_epsilons
+from dp_gate.accounting.tight import VERSION, WORK, analyse
 from dp_gate.errors import InputError
 
 NEGLIGIBLE = 0.01
@@ -68,10 +68,10 @@ def compose(schedule: Schedule, delta: float, *, records: int | None = None) -> 
     if records is not None and (isinstance(records, bool) or not 0 <= records <= 10**18):
         raise InputError(f"the number of records must be from 0 to 1e18, not {records!r}")
     schedule = bounds.checked(schedule)
-    [tight] = tight_epsilons([schedule], delta, work=WORK / 2)
+    [(tight, directions)] = analyse([schedule], delta, WORK)
     [(renyi, order)] = bounds.best_renyi([schedule], delta)
     basic, basic_delta = classic.basic(schedule, delta)
-    attacker = best_attacker(schedule, delta, min(tight.epsilon, basic))
+    attacker = best_attacker(schedule, min(tight.epsilon, basic), delta, directions)
     return Composition(
         releases=sum(schedule.values()),
         delta=delta,

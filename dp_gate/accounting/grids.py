@@ -3,9 +3,10 @@
 Every curve is an upper bound on any grid, so the estimates here decide only how tight it is.
 """
 
+import contextlib
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -34,13 +35,19 @@ class OutOfWorkError(Exception):
 class Work:
     """An allowance, in grid points processed. Unlike a clock, it gives one answer everywhere."""
 
-    def __init__(self, points: float) -> None:
-        self.left = points
+    def __init__(self, points: float, within: "Work | None" = None) -> None:
+        self.left, self._within = points, within
 
     def spend(self, points: float) -> None:
         if points > self.left:
             raise OutOfWorkError
+        if self._within:
+            self._within.spend(points)
         self.left -= points
+
+    def part(self, share: float) -> "Work":
+        """An allowance of that share of what is left, which draws on this one."""
+        return Work(share * self.left, self)
 
 
 @dataclass(eq=False)
@@ -51,6 +58,7 @@ class Task:
     delta: float
     upper: float = math.inf
     lower: float = 0.0
+    curves: list[pld.Curve] = field(default_factory=list)
 
     def within(self, relative: float, absolute: float) -> bool:
         return self.upper <= self.lower * (1 + relative) + absolute
@@ -72,10 +80,13 @@ class _Shape:
 
 
 class Solver:
-    """Narrows the ε of ``tasks``. Those of similar size share a grid and its transforms."""
+    """Narrows the ε of ``tasks``. Those of similar size share a grid and its transforms.
 
-    def __init__(self, tasks: Sequence[Task], work: Work) -> None:
-        self._tasks, self._work = tasks, work
+    ``coarseness`` widens the first spacing tried, for tasks that probably need little accuracy.
+    """
+
+    def __init__(self, tasks: Sequence[Task], work: Work, coarseness: float = 1.0) -> None:
+        self._tasks, self._work, self._coarseness = tasks, work, coarseness
         self._tail = min(_CUT_SHARE * task.delta / sum(task.steps.values()) for task in tasks)
         losses = {loss: None for task in tasks for loss in task.steps}
         work.spend(_SKETCH_WORK * len(losses))
@@ -85,46 +96,51 @@ class Solver:
         # A few schedules can afford more digits than are promised.
         self._fewest_points = min(max(2**21 // (len(losses) + len(tasks)), 2**12), 2**18)
 
-    def solve(self) -> Iterator[pld.Curve]:
-        """Narrow every task that the allowance reaches, yielding each curve on the way."""
-        pending = sorted(self._tasks, key=lambda task: -self._shapes[task].variance)
-        while pending:
-            leader, *others = pending
-            floor = self._shapes[leader].variance / 16
-            try:
-                yield from self._lead(
-                    leader, [t for t in others if self._shapes[t].variance > floor]
-                )
-            except OutOfWorkError:
-                others = [task for task in others if self._shapes[task].variance <= floor]
-            pending = [task for task in others if not _finished(task)]
+    def solve(self) -> None:
+        """Narrow every task that the allowance reaches."""
+        bands: list[list[Task]] = []
+        for task in sorted(self._tasks, key=lambda task: -self._shapes[task].variance):
+            if not bands or self._shapes[task].variance < self._shapes[bands[-1][0]].variance / 16:
+                bands.append([])
+            bands[-1].append(task)
+        # The largest set the dataset's ε, so they go first. The rest go cheapest first.
+        whole = self._work
+        for band in (bands[0], *bands[:0:-1]):
+            self._work = whole.part(0.7 if band is bands[0] and len(bands) > 1 else 1.0)
+            pending = band
+            with contextlib.suppress(OutOfWorkError):
+                while pending:
+                    self._lead(pending[0], pending[1:])
+                    pending = [task for task in pending[1:] if not _finished(task)]
 
     def untilted(self, task: Task) -> pld.Curve:
         """The curve where δ is large, which a tilted grid does not resolve."""
-        grid = self._grid(task, _UNTILTED, self._first_spacing(task), 2**20)
+        grid = self._grid(task, _UNTILTED, self._first_spacing(task), 2**21, extended=False)
         return next(self._run(grid, _UNTILTED, [task]))[0]
 
-    def _lead(self, leader: Task, followers: list[Task]) -> Iterator[pld.Curve]:
+    def _lead(self, leader: Task, followers: list[Task]) -> None:
         """Refine a grid until it suits ``leader``, and read off the followers that it fits."""
         tilts = self._tilts(leader)
-        tilt, spacing, most = tilts.pop(0), self._first_spacing(leader), 2**19
-        for _ in range(8):
-            grid = self._grid(leader, tilt, spacing, most)
+        tilt, spacing, most, extended = tilts.pop(0), self._first_spacing(leader), 2**19, False
+        for _ in range(10):
+            grid = self._grid(leader, tilt, spacing, most, extended=extended)
             runs = self._run(grid, tilt, [leader, *followers])
-            curve, blur = next(runs)
-            yield curve
+            curve, blur, doubt = next(runs)
             if _finished(leader):
                 break
             allowed = 0.001 * min(leader.upper, float(curve.epsilons[-1])) + 0.0005
-            if blur > allowed and grid.points < MAX_POINTS:
-                spacing, most = grid.spacing * max(0.7 * (allowed / blur) ** 0.5, 0.1), MAX_POINTS
-            elif tilts and not leader.accurate and leader.upper - leader.lower > 1.5 * blur:
+            blurred = blur > allowed and grid.points < MAX_POINTS
+            if doubt > max(allowed, blur) and not extended and sum(leader.steps.values()) > 100:
+                extended = True
+            elif tilts and doubt > (max(allowed, blur) if blurred else allowed):
                 tilt = tilts.pop(0)
+            elif blurred:
+                spacing, most = grid.spacing * max(0.7 * (allowed / blur) ** 0.5, 0.1), MAX_POINTS
             else:
                 break
-        if not leader.accurate:
-            raise OutOfWorkError
-        yield from (curve for curve, _ in runs)
+        if leader.accurate:
+            for _ in runs:
+                pass
 
     def _tilts(self, task: Task) -> list[int]:
         shape = self._shapes[task]
@@ -136,9 +152,12 @@ class Solver:
 
     def _first_spacing(self, task: Task) -> float:
         """Splitting adds spacing²/6 to each step's variance, so this adds 0.2% in all."""
-        return 0.11 * math.sqrt(self._shapes[task].variance / sum(task.steps.values()))
+        each = self._shapes[task].variance / sum(task.steps.values())
+        return 0.11 * self._coarseness * math.sqrt(each)
 
-    def _grid(self, task: Task, tilt: int, spacing: float, most: int) -> pld.Grid:
+    def _grid(
+        self, task: Task, tilt: int, spacing: float, most: int, *, extended: bool
+    ) -> pld.Grid:
         added = (0.0, 0.0)
         for _ in range(3):  # the window depends on the spacing, which depends on the window
             bottom, top, probe = self._window(task, tilt, added)
@@ -147,7 +166,7 @@ class Solver:
             octave = 2 ** math.floor(math.log2(wanted) - 2)
             points = min(octave * next(n for n in (4, 5, 6, 8) if n * octave >= wanted), most)
             added = _blurring(task.steps, self._sketches, width / points, {})
-        return pld.Grid(width / points, points, float(_TILTS[tilt]), probe, self._tail)
+        return pld.Grid(width / points, points, float(_TILTS[tilt]), probe, self._tail, extended)
 
     def _window(
         self, task: Task, tilt: int, added: tuple[float, float]
@@ -161,8 +180,11 @@ class Solver:
 
     def _run(
         self, grid: pld.Grid, tilt: int, tasks: list[Task]
-    ) -> Iterator[tuple[pld.Curve, float]]:
-        """Narrow each task that fits ``grid``; yield its curve and the spacing's cost in ε."""
+    ) -> Iterator[tuple[pld.Curve, float, float]]:
+        """Narrow each task that fits ``grid``.
+
+        Yields its curve, what the spacing adds to its ε, and what round-off may add.
+        """
         fewest: dict[Loss, int] = {}
         for task in tasks:
             for loss, count in task.steps.items():
@@ -177,22 +199,25 @@ class Solver:
                 continue
             self._transform(task, grid, fewest, spectra)
             shortest = min(len(spectra[loss].logs) for loss in task.steps)
-            self._work.spend(grid.points + len(task.steps) * (shortest / 20 + 50))
+            self._work.spend(_effort(grid) + len(task.steps) * (shortest / 20 + 50))
             curve = pld.curve(task.steps, spectra, grid, top + max(width - top + bottom, 0) / 2)
             least, slope = curve.least_epsilon(task.delta)
             spread = math.sqrt(2 * added[1] * -math.log(task.delta))
             blur = added[0] + min(added[1] * slope / 2, spread)
-            task.upper = min(task.upper, curve.epsilon(task.delta))
+            epsilon = curve.epsilon(task.delta)
+            task.curves.append(curve.thinned(epsilon))
+            task.upper = min(task.upper, epsilon)
             task.lower = max(task.lower, least - blur)
-            yield curve, blur
+            yield curve, blur, epsilon - least
 
     def _transform(
         self, task: Task, grid: pld.Grid, fewest: dict[Loss, int], spectra: dict[Loss, pld.Spectrum]
     ) -> None:
         """Add the spectra that ``task`` lacks, within the limits on time and memory."""
         missing = [loss for loss in task.steps if loss not in spectra]
-        cells = sum(float(np.ptp(self._sketches[loss][0])) for loss in missing) / grid.spacing
-        self._work.spend(len(missing) * (grid.points / 3 + 5000) + 2 * cells)
+        spans = sum(loss.effort * float(np.ptp(self._sketches[loss][0])) for loss in missing)
+        each = _effort(grid) * (2 if grid.extended else 1 / 3) + 5000
+        self._work.spend(len(missing) * each + spans / grid.spacing)
         stored = sum(len(spectrum.logs) for spectrum in spectra.values())
         for loss in missing:
             if stored > _MAX_STORED:
@@ -202,6 +227,10 @@ class Solver:
                 raise OutOfWorkError
             spectra[loss] = pld.transform(loss, grid, fewest[loss])
             stored += len(spectra[loss].logs)
+
+
+def _effort(grid: pld.Grid) -> float:
+    return grid.points * (1.5 if grid.points > 2**20 else 1.0)  # past the processor's cache
 
 
 def _finished(task: Task) -> bool:

@@ -67,8 +67,7 @@ def tight_group_guarantee(
         return GroupGuarantee(size=size, epsilon=0.0, delta=delta)
     if not tight.solvable(tasks[0]):
         return None
-    # A grid point costs more for each record, in time and in memory.
-    [epsilon] = tight.solve([tasks], tight.WORK / (2 + 2 * size))
+    [epsilon] = tight.solve([tasks], tight.WORK)
     return None if epsilon is None else GroupGuarantee(size=size, epsilon=epsilon, delta=delta)
 
 

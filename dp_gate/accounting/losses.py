@@ -30,6 +30,10 @@ class Lattice:
 class Loss(Protocol):
     """One step's loss. ``tail`` is the mass that may be given up at each end."""
 
+    @property
+    def effort(self) -> float:
+        """The work of one cell of :meth:`lattice`, in grid points."""
+
     def sketch(self, tail: float) -> tuple[Floats, Floats]:
         """A few losses and their masses, to choose a grid by. No bound rests on them."""
 
@@ -47,6 +51,7 @@ class RandomizedResponse:
     """The most revealing ε-DP step (arXiv 1311.0776)."""
 
     epsilon: float
+    effort = 1.0
 
     def sketch(self, tail: float) -> tuple[Floats, Floats]:
         losses = np.array([-self.epsilon, self.epsilon])
@@ -61,6 +66,7 @@ class LaplaceLoss:
     """Laplace noise of scale 1/ε."""
 
     epsilon: float
+    effort = 1.0
 
     def sketch(self, tail: float) -> tuple[Floats, Floats]:
         return self._atoms(np.linspace(self._lowest(tail), self.epsilon, 129))
@@ -93,6 +99,10 @@ class SampledGaussian:
     sigma: float
     size: int = 1
     reverse: bool = False
+
+    @property
+    def effort(self) -> float:
+        return 2.0 if self.size == 1 else 3.0 * self.size
 
     def sketch(self, tail: float) -> tuple[Floats, Floats]:
         reach = -float(special.ndtri(tail))

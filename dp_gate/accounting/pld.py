@@ -4,6 +4,7 @@ Masses are multiplied by e^(tilt·loss) before the transform and divided by it a
 the far tail, where δ lies, to the middle of the array, where round-off is small beside it.
 """
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -27,18 +28,29 @@ _ULP = 2.0**-52
 
 @dataclass(frozen=True)
 class Grid:
-    """``points`` losses, ``spacing`` apart. ``probe`` is the exponent that bounds what is above."""
+    """``points`` losses, ``spacing`` apart.
+
+    ``probe`` is the exponent that bounds the mass above the window. ``extended`` transforms in
+    long double, for when the number of steps magnifies round-off past δ.
+    """
 
     spacing: float
     points: int
     tilt: float
     probe: float
     tail: float
+    extended: bool
 
-    @property
-    def round_off(self) -> float:
-        """A transform's error, relative to its input (Higham's bound for radix 2)."""
-        return 2 * _ULP * math.log2(self.points)
+    def round_off(self, ulp: float) -> float:
+        """A transform's error, relative to its input: a few roundings at each of its levels."""
+        return 2 * ulp * math.log2(self.points)
+
+    @functools.cached_property
+    def weight_norms(self) -> tuple[float, float]:
+        """The L2 norm and the peak of δ's weights on the tilted masses, from the next one up."""
+        distances = np.arange(self.points) * self.spacing
+        weights = -np.expm1(-distances - self.spacing) * np.exp(-self.tilt * distances)
+        return math.sqrt(float((weights**2).sum())), float(weights.max())
 
 
 @dataclass(frozen=True)
@@ -46,7 +58,7 @@ class Spectrum:
     """The transform of one tilted loss, as a logarithm, so that composing is adding."""
 
     logs: NDArray[np.complex128]
-    inverse_moduli: Floats
+    errors: Floats  # relative
     centre: int
     log_moment: float
     log_probe: float
@@ -68,6 +80,12 @@ class Curve:
         share = np.expm1(np.clip(epsilons, start, end) - end) / np.expm1(start - end)
         chord = share * self.upper[right - 1] + (1 - share) * self.upper[right]
         return np.where(epsilons < self.epsilons[0], 1.0, np.minimum(chord, 1.0))
+
+    def thinned(self, end: float) -> "Curve":
+        """A small copy of the part up to the ε ``end``."""
+        last = min(max(int(np.searchsorted(self.epsilons, end)), 1), len(self.epsilons) - 1)
+        kept = np.unique(np.linspace(0, last, 2048).astype(np.int64))
+        return Curve(self.epsilons[kept], self.upper[kept], self.lower[kept])
 
     def epsilon(self, delta: float) -> float:
         """A bound on ε at ``delta``."""
@@ -105,12 +123,21 @@ def transform(loss: Loss, grid: Grid, fewest: int) -> Spectrum:
     tilted, log_moment = _normalised(log_masses + grid.tilt * losses)
     # Centring keeps the phases small, which are then multiplied by the number of steps.
     centre = round(float((tilted * index).sum()))
-    values = np.fft.rfft(np.bincount((index - centre) % grid.points, tilted, grid.points))
-    moduli = np.abs(values) + grid.round_off  # now no true modulus is larger
-    kept = int(np.flatnonzero(moduli >= math.exp(-_NEGLIGIBLE / fewest))[-1]) + 1
+    folded = np.bincount((index - centre) % grid.points, tilted, grid.points)
+    if grid.extended:
+        from scipy import fft  # before version 2, numpy transforms in double only
+
+        values = fft.rfft(folded.astype(np.longdouble))
+    else:
+        values = np.fft.rfft(folded)
+    error = grid.round_off(float(np.finfo(values.dtype).eps))
+    moduli = np.abs(values) + error  # now no true modulus is larger
+    kept = int(np.flatnonzero(np.log(moduli) >= -_NEGLIGIBLE / fewest)[-1]) + 1
+    logs = (np.log(moduli[:kept]) + 1j * np.angle(values[:kept])).astype(np.complex128)
     return Spectrum(
-        logs=np.log(moduli[:kept]) + 1j * np.angle(values[:kept]),
-        inverse_moduli=1 / moduli[:kept],
+        logs=logs,
+        # The transform's error, as much again for raising the modulus, and the logarithm's.
+        errors=3 * error / moduli[:kept].astype(np.float64) + 8 * _ULP * np.abs(logs),
         centre=lattice.first + centre,
         log_moment=log_moment,
         log_probe=log_probe,
@@ -137,14 +164,13 @@ def curve(steps: Steps, spectra: Mapping[Loss, Spectrum], grid: Grid, top: float
     masses = np.maximum(np.roll(tilted, (centre - first) % grid.points)[:length], 0) * untilt
     deltas = _hockey_stick(masses, grid.spacing)
 
-    # δ weighs the tilted mass at a distance x above ε by (1 − e^-x)·e^(-tilt·x).
-    distances = np.arange(length) * grid.spacing
-    weights = -np.expm1(-distances) * np.exp(-grid.tilt * distances)
-    round_off = noise * math.sqrt(float((weights**2).sum())) * untilt  # by Cauchy-Schwarz
+    weight_norm, weight_peak = grid.weight_norms
+    untilt_next = np.append(untilt[1:], 0.0)
+    round_off = noise * weight_norm * untilt_next  # by Cauchy-Schwarz
     # Mass outside the window wraps round, which only adds to δ. What lies above the window is
     # also missing from its own place, and Chernoff's bound puts it back.
     beyond = math.exp(min(log_probe - grid.probe * epsilons[-1], 0))
-    wrapped = 2 * math.exp(-OUTSIDE) * float(weights.max()) * untilt
+    wrapped = 2 * math.exp(-OUTSIDE) * weight_peak * untilt_next
     drift = 1e-10 + 16 * _ULP * (sum(steps.values()) + abs(log_moment) + grid.tilt * epsilons[-1])
     upper = (deltas + round_off + beyond + cut + 1e-300) * math.exp(min(drift, 50))
     return Curve(epsilons, upper, deltas - round_off - wrapped)
@@ -153,14 +179,13 @@ def curve(steps: Steps, spectra: Mapping[Loss, Spectrum], grid: Grid, top: float
 def _convolve(parts: list[tuple[Spectrum, int]], grid: Grid) -> tuple[Floats, float]:
     """The tilted masses of the sum, and a bound on the L2 norm of their error."""
     kept = min(len(part.logs) for part, _ in parts)
-    logs, sensitivity = np.zeros(kept, np.complex128), np.ones(kept)
+    logs, sensitivity = np.zeros(kept, np.complex128), np.full(kept, grid.round_off(_ULP))
     for part, count in parts:
         logs += float(count) * part.logs[:kept]
-        sensitivity += float(count) * part.inverse_moduli[:kept]
+        sensitivity += float(count) * part.errors[:kept]
     kept = int(np.flatnonzero(logs.real > -_NEGLIGIBLE)[-1]) + 1
     values = np.exp(logs[:kept])
-    # Each factor is off by at most twice the transform's error, and its logarithm by less again.
-    errors = 3 * grid.round_off * sensitivity[:kept] * np.abs(values)
+    errors = sensitivity[:kept] * np.abs(values)
     dropped = 2 * math.exp(float(logs[0].real) - _NEGLIGIBLE)
     noise = math.sqrt(2 * float((errors**2).sum()) / grid.points) + dropped
     return np.fft.irfft(values, grid.points), noise

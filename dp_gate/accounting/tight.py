@@ -1,11 +1,12 @@
 """The tight ε of schedules, valid had each schedule been fixed in advance."""
 
 import contextlib
+import functools
 import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal
 
 from dp_gate.accounting import bounds, grids, pld
 from dp_gate.accounting.bounds import Schedule
@@ -15,29 +16,20 @@ from dp_gate.accounting.mechanisms import (
     DpSgd,
     Gaussian,
     Laplace,
-    Mechanism,
     NoPrivacy,
     Thresholded,
 )
 
-__all__ = [
-    "VERSION",
-    "WORK",
-    "Schedule",
-    "Tight",
-    "directions",
-    "solvable",
-    "solve",
-    "tight_epsilons",
-]
-
 VERSION = "tilted-pld-1"
 """Names the method in cache keys and reports. Change it whenever a figure could change."""
 
-WORK = 1.2e8
-"""The grid points that one call may process, which is a few seconds."""
+WORK = 7e7
+"""The grid points that one schedule may take, which is a few seconds."""
 
-_Key: TypeAlias = frozenset[tuple[Mechanism, int]]
+_SCHEDULES_PER_WORK = 75  # a call for more schedules than this gets more in proportion
+
+# Cohorts then share one object for each loss, which dictionaries compare by identity.
+_sampled = functools.lru_cache(maxsize=8192)(SampledGaussian)
 
 
 @dataclass(frozen=True)
@@ -56,49 +48,77 @@ def tight_epsilons(
     Pass all the cohorts in one call: they share the transform of each mechanism.
     """
     bounds.check_delta(delta)
-    keys = [frozenset(bounds.checked(schedule).items()) for schedule in schedules]
-    distinct = {
-        key: {m: n for m, n in s.items() if n} for key, s in zip(keys, schedules, strict=True)
-    }
-    results: dict[_Key, Tight] = {}
-    tasks: dict[_Key, list[grids.Task]] = {}
-    fallbacks = bounds.best_renyi(list(distinct.values()), delta)
-    for (key, schedule), (fallback, _) in zip(distinct.items(), fallbacks, strict=True):
+    ran = [bounds.checked(schedule) for schedule in schedules]
+    keys = [frozenset(schedule.items()) for schedule in ran]
+    distinct = dict(zip(keys, ran, strict=True))
+    work *= max(len(distinct) / _SCHEDULES_PER_WORK, 1)
+    results = dict(zip(distinct, analyse(list(distinct.values()), delta, work), strict=True))
+    return [results[key][0] for key in keys]
+
+
+def analyse(
+    schedules: Sequence[Schedule], delta: float, work: float
+) -> list[tuple[Tight, list[grids.Task]]]:
+    """Each checked schedule's figure, and its directions with the curves found on the way."""
+    results: list[tuple[Tight, list[grids.Task]]] = []
+    numerical = []
+    for schedule, (fallback, _) in zip(schedules, bounds.best_renyi(schedules, delta), strict=True):
         left = bounds.remaining_delta(schedule, delta)
-        if (exact := _closed_form(schedule, left)) is not None:
-            results[key] = Tight(min(exact, fallback), "tight")
-            continue
-        results[key] = Tight(fallback, "renyi")
         pure = math.fsum(bounds.pure_epsilon(m) * count for m, count in schedule.items())
-        both = [grids.Task(steps, left, min(fallback, pure)) for steps in directions(schedule)]
-        if solvable(both[0]):
-            tasks[key] = both
-    for key, epsilon in zip(tasks, solve(list(tasks.values()), work), strict=True):
+        tasks = [
+            grids.Task(steps, left if left > 0 else delta, min(fallback, pure))
+            for steps in directions(schedule)
+        ]
+        if left < 0 or NoPrivacy() in schedule:
+            figure = Tight(math.inf, "tight")
+        elif left == 0:
+            figure = Tight(pure, "tight")
+        elif is_gaussian(schedule):
+            exact = bounds.gaussian_epsilon(_unsampled_mu(schedule), left)
+            figure = Tight(min(exact, fallback), "tight")
+        else:
+            figure = Tight(fallback, "renyi")
+            if solvable(tasks[0]):
+                numerical.append(len(results))
+        results.append((figure, tasks))
+    solved = solve([results[index][1] for index in numerical], work)
+    for index, epsilon in zip(numerical, solved, strict=True):
         if epsilon is not None:
-            results[key] = Tight(epsilon, "tight")
-    return [results[key] for key in keys]
+            results[index] = (Tight(epsilon, "tight"), results[index][1])
+    return results
 
 
 def solve(schedules: Sequence[Sequence[grids.Task]], work: float) -> list[float | None]:
     """The larger ε of each schedule's directions, or None where it is not accurate."""
     allowance = grids.Work(work)
-    _narrow([first for first, *_ in schedules], allowance)
+    _narrow([first for first, *_ in schedules], allowance.part(0.75), coarseness=1)
+    # Adding a record usually reveals less than removing one, and a coarse grid can show that.
     seconds = []
     for first, *others in schedules:
         for second in others:
-            second.lower = first.lower  # below that, this direction does not matter
+            second.lower = first.lower
             if first.accurate:
                 seconds.append(second)
-    _narrow(seconds, allowance)
+    _narrow(seconds, allowance, coarseness=2.5)
     return [
         max(task.upper for task in tasks) if all(task.accurate for task in tasks) else None
         for tasks in schedules
     ]
 
 
+def is_gaussian(schedule: Schedule) -> bool:
+    """Whether the schedule's noise composes to one Gaussian mechanism."""
+    return not any(
+        isinstance(m, Laplace)
+        or (isinstance(m, Claimed) and m.epsilon > 0)
+        or (isinstance(m, DpSgd) and m.sample_rate < 1)
+        for m in schedule
+    )
+
+
 def solvable(task: grids.Task) -> bool:
     """Whether double precision can hold the task's δ and its number of steps."""
-    return task.delta > 1e-200 and 0 < sum(task.steps.values()) <= grids.MAX_STEPS
+    return task.delta > 1e-100 and 0 < sum(task.steps.values()) <= grids.MAX_STEPS
 
 
 def directions(schedule: Schedule, size: int = 1) -> list[pld.Steps]:
@@ -109,8 +129,8 @@ def directions(schedule: Schedule, size: int = 1) -> list[pld.Steps]:
     for mechanism, count in schedule.items():
         match mechanism:
             case DpSgd(sample_rate=q, noise_multiplier=sigma, steps=steps) if q < 1:
-                removing[SampledGaussian(q, sigma, size)] += steps * int(count)
-                adding[SampledGaussian(q, sigma, size, reverse=True)] += steps * int(count)
+                removing[_sampled(q, sigma, size)] += steps * int(count)
+                adding[_sampled(q, sigma, size, reverse=True)] += steps * int(count)
             case Laplace(scale=scale):
                 symmetric[LaplaceLoss(size / scale)] += int(count)
             case Claimed(epsilon=epsilon) if epsilon > 0:
@@ -120,11 +140,10 @@ def directions(schedule: Schedule, size: int = 1) -> list[pld.Steps]:
     return [removing + symmetric, adding + symmetric] if removing else [symmetric]
 
 
-def _narrow(tasks: list[grids.Task], work: grids.Work) -> None:
+def _narrow(tasks: list[grids.Task], work: grids.Work, *, coarseness: float) -> None:
     if tasks:
         with contextlib.suppress(grids.OutOfWorkError):
-            for _ in grids.Solver(tasks, work).solve():
-                pass
+            grids.Solver(tasks, work, coarseness).solve()
 
 
 def _unsampled_mu(schedule: Schedule) -> float:
@@ -135,18 +154,3 @@ def _unsampled_mu(schedule: Schedule) -> float:
         if isinstance(m, Gaussian | Thresholded) or (isinstance(m, DpSgd) and m.sample_rate == 1)
     ]
     return math.sqrt(math.fsum(squares)) * (1 + 1e-15)
-
-
-def _closed_form(schedule: Schedule, left: float) -> float | None:
-    if left < 0 or NoPrivacy() in schedule:
-        return math.inf
-    if left == 0:
-        return math.fsum(bounds.pure_epsilon(m) * count for m, count in schedule.items())
-    if any(
-        isinstance(m, Laplace)
-        or (isinstance(m, Claimed) and m.epsilon > 0)
-        or (isinstance(m, DpSgd) and m.sample_rate < 1)
-        for m in schedule
-    ):
-        return None
-    return bounds.gaussian_epsilon(_unsampled_mu(schedule), left)
