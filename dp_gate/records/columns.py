@@ -49,7 +49,8 @@ def _from_pandas(series: "pd.Series[Any]") -> "pa.Array | list[Any]":
             return [value if code >= 0 else None for value, code in zip(values, codes, strict=True)]
         return values.take(pa.array(np.arange(len(codes)), mask=codes < 0))
     if isinstance(series.dtype, pd.PeriodDtype):
-        series = series.dt.start_time
+        starts = pa.array(series.dt.start_time, from_pandas=True)
+        return starts.cast(pa.date32()) if series.dtype == "period[D]" else starts
     try:
         if series.dtype != object:
             return _plain(pa.array(series, from_pandas=True))
@@ -98,6 +99,12 @@ def ticks(times: pa.Array) -> tuple[Integers, int]:
         days = times.cast(pa.date32(), safe=False).cast(pa.int32()).fill_null(0).to_numpy()
         return days.astype(np.int64) * 86_400, 1
     return times.cast(pa.int64()).fill_null(0).to_numpy(), TICKS_PER_SECOND[times.type.unit]
+
+
+def fits_nanoseconds(iso_times: pa.Array) -> bool:
+    """Some Arrow versions let a year outside 1677 to 2262 wrap around in silence."""
+    bounds = pc.min_max(iso_times).as_py()
+    return bool(bounds["min"] > "1700" and bounds["max"] < "2200")
 
 
 def layout(text: pa.Array) -> tuple[Bytes, Integers]:

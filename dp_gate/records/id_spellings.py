@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from datetime import date, datetime, timedelta
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from typing import Any
 from uuid import UUID
@@ -22,8 +22,8 @@ _SHORTENED = (
     "Export the column again as text"
 )
 
-_GROUPED = r"[+-]?[1-9]\d{0,2}(?:(?:[, ']\d{3})+(?:\.0+)?|(?:\.\d{3}){2,}|(?:[. ]\d{3})+,0+)"
-_WHOLE = r"[+-]?\d+(?:[.,]0+)?"
+_GROUPED = r"[+-]?[1-9]\d{0,2}(?:(?:[, ']\d{3})+(?:\.0+)?|(?:\.\d{3})+|(?:[. ]\d{3})+,0+)"
+_WHOLE = r"[+-]?\d+(?:\.0+|,00?)?"
 # "1e5" has neither a point nor a sign, and is as likely a short hex id.
 _SCIENTIFIC = r"[+-]?\d(?:[.,]\d+[eE][+-]?|[eE]\+)\d{1,3}"
 _WRAPPED = r"""\{([0-9A-Fa-f-]{32,36})\}|(?i:urn:uuid:)([0-9A-Fa-f-]{32,36})|="(.+)"|'(\d+)"""
@@ -34,9 +34,10 @@ ZONED_TIME = rf"\d{{4}}-\d\d-\d\d{_CLOCK}{_ZONE}"
 _TIME = rf"\d{{4}}-\d\d-\d\d(?:{_CLOCK}(?: ?{_ZONE}| UTC)?)?"
 RESPELLED = f"^(?:{_GROUPED}|{_WHOLE}|{_SCIENTIFIC}|{_WRAPPED}|{_TIME})$"
 _FORMS = re.compile(
-    f"(?P<grouped>{_GROUPED})|(?P<whole>{_WHOLE})|(?P<scientific>{_SCIENTIFIC})|(?P<time>{_TIME})",
+    f"(?P<whole>{_WHOLE})|(?P<grouped>{_GROUPED})|(?P<scientific>{_SCIENTIFIC})|(?P<time>{_TIME})",
     re.ASCII,
 )
+_NUMBER = re.compile(f"{_WHOLE}|{_GROUPED}", re.ASCII)
 _EPOCH = datetime.fromisoformat("1970-01-01")
 
 
@@ -59,7 +60,7 @@ def as_text(value: Any) -> str:
         return _whole(value)
     if isinstance(value, bytes | bytearray | memoryview):
         return _decoded(bytes(value))
-    if isinstance(value, date):
+    if isinstance(value, date | time):
         return value.isoformat()
     if isinstance(value, np.datetime64):
         return str(value)
@@ -94,8 +95,8 @@ def _decoded(value: bytes) -> str:
 def composed(text: str) -> str:
     """Text with its accents composed, and without the spaces that only Unicode has around it."""
     text = unicodedata.normalize("NFC", text.strip().strip("\ufeff\u200b").strip())
-    spaced = text.replace("\xa0", " ").replace("\u202f", " ").replace("\u2019", "'")
-    return spaced if re.fullmatch(_GROUPED, spaced, re.ASCII) else text
+    number = unicodedata.normalize("NFKC", text).replace("\u2019", "'").replace("\u2212", "-")
+    return number if _NUMBER.fullmatch(number) else text
 
 
 def respelled(text: str) -> str:
@@ -110,7 +111,8 @@ def respelled(text: str) -> str:
     if form.lastgroup == "scientific":
         return _expanded(text)
     if form.lastgroup == "grouped":
-        return str(int(re.sub(r"[.,](?:0{1,2}|0{4,})$|[., ']", "", text)))
+        separator = text.lstrip("+-0123456789")[0]
+        text = text.replace(separator, "")
     number = int(re.split("[.,]", text)[0])
     if text.endswith(".0") and abs(number) >= exact_below(float):
         raise BadValueError(ROUNDED)

@@ -16,6 +16,7 @@ from dp_gate.records.columns import (
     Bytes,
     Mask,
     each,
+    fits_nanoseconds,
     from_matrix,
     gather,
     layout,
@@ -205,7 +206,7 @@ def _plain_spellings(text: pa.Array) -> pa.Array:
     if plain.all():
         return pc.replace_substring(text, ".0", "")
     for pattern, zone in ((spellings.NAIVE_TIME, None), (spellings.ZONED_TIME, "UTC")):
-        if _matches(text, f"^{pattern}$").all():
+        if _matches(text, f"^{pattern}$").all() and fits_nanoseconds(text):
             try:
                 return _from_times(text.cast(pa.timestamp("ns", zone)))
             except pa.ArrowInvalid:

@@ -45,7 +45,9 @@ _CLOCK = re.compile(
     re.ASCII,
 )
 _OTHER_CLOCK = re.compile(
-    r"(?<=\d)[Tt ](\d\d)[.-]?(\d\d)[.-]?(\d\d)(?:[.,]\d+)?()(?=$|[Z +-])", re.ASCII
+    r"(?<=\d)(?:[Tt ]|-(?=\d\d\.\d\d\.))"
+    r"(\d\d)[.-]?(\d\d)[.-]?(\d\d)(?:[.,]\d+)?()(?=$|[Z +-])",
+    re.ASCII,
 )
 _OFFSET = re.compile(r"(?:UTC|GMT)? ?([+-])(\d\d?)(?::?([0-5]\d))?(?: ?\[.+\]| \(.+\)| [A-Z]+)?")
 

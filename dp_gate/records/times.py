@@ -19,6 +19,7 @@ from dp_gate.records.columns import (
     Integers,
     Mask,
     each,
+    fits_nanoseconds,
     layout,
     mask,
     piece,
@@ -38,6 +39,10 @@ _CHUNK_ROWS = 1 << 18
 _ORDERS: tuple[DateOrder, ...] = ("dmy", "mdy")
 _BLANKS = ("", "-", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n", "0000-00-00")
 _NUMBER = r"^\d+(?:[.,]\d+)?(?:[eE]\+?\d\d?)?$"
+_MINUTES = (
+    r"^(?P<before>[^:]*[ T]\d\d?:)(?P<minutes>[0-5]\d)(?::[0-5]\d(?:[.,]\d+)?)?"
+    r"(?P<after>(?:[ A-Za-z+-].*)?)$"
+)
 # 1990 to 2100: over this span no two units of a bare number overlap.
 _EPOCH_SECONDS = (631_152_000, 4_102_444_800)
 _SERIALS = (32_874, 73_051)
@@ -188,6 +193,8 @@ class DayReader:
                 try:
                     # Arrow takes long to fail on a whole column, so one row goes first.
                     text[:1].cast(pa.timestamp(unit, zone))
+                    if unit == "ns" and not fits_nanoseconds(text):
+                        return None
                     times = text.cast(pa.timestamp(unit, zone))
                 except pa.ArrowInvalid:
                     continue
@@ -231,7 +238,7 @@ class DayReader:
         return self._from_numbers(values, whole)
 
     def _from_spellings(self, text: pa.Array, rows: NDArray[np.intp]) -> tuple[Days, Days]:
-        encoded = text.dictionary_encode()  # in order of first appearance
+        encoded = _to_quarter_hours(text).dictionary_encode()  # in order of first appearance
         codes = encoded.indices.to_numpy()
         readings: list[tuple[int, int, bool]] = []
         try:
@@ -266,6 +273,16 @@ class DayReader:
             )
             raise BadValueError(f"has the {first} first, but {other}. Write dates like 2026-04-03")
         self._chunks = {order: self._chunks[order]}
+
+
+def _to_quarter_hours(text: pa.Array) -> pa.Array:
+    """Offsets are whole quarters, so this changes no day, and leaves few spellings to read."""
+    parts = pc.extract_regex(text, _MINUTES)
+    before, minutes, after = parts.flatten()
+    quarter = pc.divide(minutes.cast(pa.int8()), 15)
+    rounded = pa.array(["00", "15", "30", "45"], TEXT).take(quarter)
+    joined = pc.binary_join_element_wise(before, rounded, after, pa.scalar("", TEXT))
+    return pc.coalesce(joined, text)
 
 
 def _from_digits(digits: Integers) -> Integers:

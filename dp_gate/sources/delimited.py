@@ -24,6 +24,9 @@ Batch = tuple[pa.Table, NDArray[np.int64]]  # rows, and the line on which each s
 
 _DELIMITERS = ",;\t|"
 _BLOCK_CHARACTERS = 1 << 22
+# Fixed-width exports pad a value; a crash leaves longer runs, where rows were.
+_NUL_PADDING = re.compile(r'(?<=[^\0\n])\0{1,255}(?=[,;\t|"\n])')
+_CODE_FENCE = re.compile(r"```\w*")
 _FALLBACK = "dp_gate.windows-1252"
 
 
@@ -64,7 +67,7 @@ class Lines:
                 "Check that it is CSV, or save it as Parquet."
             )
         block += rest
-        if "\0" in block:
+        if "\0" in block and "\0" in (block := _NUL_PADDING.sub("", block)):
             raise SourceError(f"{self.where} is not text, or is damaged. Save it again as CSV.")
         block = block.replace("\ufeff", "").removesuffix("\x1a")
         self._pending = io.StringIO(block)
@@ -100,6 +103,16 @@ class Header:
     delimiter: str
     line: int  # the header's last line; 0 if the file has none
 
+    @property
+    def width(self) -> int:
+        """Without the nameless columns at the end, which spreadsheets add."""
+        return max(position for position, name in enumerate(self.names, 1) if name)
+
+    def fits(self, cells: Sequence[str]) -> bool:
+        if len(cells) >= len(self.names):
+            return len(cells) == len(self.names) or not _filled(cells[len(self.names) :])
+        return len(cells) >= self.width
+
 
 def _filled(cells: Sequence[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
@@ -121,11 +134,6 @@ def _head(lines: Lines) -> dict[str, list[Header]]:
     return rows
 
 
-def _trimmed(row: Header) -> Header:
-    width = max(position for position, name in enumerate(row.names, 1) if name)
-    return Header(row.names[:width], row.delimiter, row.line)
-
-
 def header_naming(lines: Lines, wanted: Sequence[str]) -> Header | None:
     """The first row that names every wanted column."""
     keys = set(map(folded, wanted))
@@ -143,16 +151,17 @@ def header_naming(lines: Lines, wanted: Sequence[str]) -> Header | None:
         return None
     if folded(found.names[0]) not in keys:
         found.names[0] = found.names[0].lstrip("# ")
-    return _trimmed(found)
+    return found
 
 
 def refuse_rows_above(lines: Lines, header: Header) -> None:
     """Sorting a file, or joining two, leaves records above the header. They are not a title."""
-    width = len(header.names)
-    for row in _head(lines)[header.delimiter]:
-        if row.line >= header.line:
-            return
-        is_note = row.names[0].startswith("#") or row.names[0].endswith(":")
+    width = header.width
+    above = [row for row in _head(lines)[header.delimiter] if row.line < header.line]
+    for row in above:
+        first = row.names[0]
+        set_apart = above[-1].line < header.line - 1 and " " in first and width == 1
+        is_note = first.startswith(("#", "```")) or first.endswith(":") or set_apart
         if len(row.names) >= width and _filled(row.names) >= min(width, 3) and not is_note:
             raise SourceError(
                 f"{lines.where}, line {row.line}, looks like a record above the header on line "
@@ -168,14 +177,27 @@ def likely_header(lines: Lines) -> Header | None:
         if not rows:
             continue
         most = max(_filled(row.names) for row in rows)
-        first = next(row for row in rows if _filled(row.names) * 2 > most)
-        header = _trimmed(first)
-        width = len(header.names)
-        alike = sum(len(row.names) >= width and not any(row.names[width:]) for row in rows)
-        score = (alike if width > 1 else 0, width)
+        header = next(row for row in rows if _filled(row.names) * 2 > most)
+        alike = sum(header.fits(row.names) for row in rows)
+        score = (alike if header.width > 1 else 0, header.width)
         if score > best_score:
             best, best_score = header, score
     return best
+
+
+def implied_header(lines: Lines, id_columns: Sequence[str]) -> Header:
+    """For a list of ids that has none."""
+    if len(id_columns) == 1:
+        # Several values on a line are refused, but "|" is common inside an id.
+        delimiter = next((mark for mark in ",;\t" if mark in lines.peek()), ",")
+        return Header(list(id_columns), delimiter, line=0)
+    first = likely_header(lines)
+    if first is None or first.width != len(id_columns):
+        raise SourceError(
+            f"{lines.where} must hold {', '.join(id_columns)} on each line, in that order, or have "
+            "a header that names those columns."
+        )
+    return Header(list(id_columns), first.delimiter, line=0)
 
 
 def no_header(lines: Lines, wanted: Sequence[str]) -> SourceError:
@@ -204,7 +226,8 @@ def is_blank(lines: Lines) -> bool:
 def batches(lines: Lines, header: Header, wanted: Sequence[str] | None) -> Iterator[Batch]:
     """The rows below the header, as text. The first batch is empty and gives the columns."""
     if wanted is None:
-        names = [name or f"column {number}" for number, name in enumerate(header.names, 1)]
+        named = header.names[: header.width]
+        names = [name or f"column {number}" for number, name in enumerate(named, 1)]
         match_columns(names, names, lines.where)
         positions = list(range(len(names)))
     else:
@@ -232,7 +255,10 @@ def _split_by_arrow(
     Arrow lets an unclosed quote swallow the rows after it. Here that would change the count, and
     a last row of delimiters shows a quote that the block's own last line leaves open.
     """
-    if f'{header.delimiter} "' in block:  # Arrow would keep these quotes in the value
+    # Arrow would keep the quotes after a space, and take a code fence for a row of one column.
+    if ('"' in block and (f'{header.delimiter} "' in block or '\n "' in f"\n{block}")) or (
+        len(header.names) == 1 and "```" in block
+    ):
         return None
     names = [str(position) for position in range(len(header.names))]
     chosen = [names[position] for position in positions]
@@ -276,13 +302,13 @@ def _split_by_line(
                 f"{lines.where}, line {number}, has a quote that is not closed where its value "
                 'ends. Close it, and write a quote inside a value as "".'
             ) from None
-        if not "".join(cells).strip():
+        if not "".join(cells).strip() or (len(cells) == 1 and _CODE_FENCE.fullmatch(cells[0])):
             continue
-        if len(cells) < width or _filled(cells[width:]):
+        if not header.fits(cells):
             raise SourceError(
-                f"{lines.where}, line {number}, has {len(cells)} values where {width} are "
-                f"expected. Remove it if it is a note or a total, and quote values that hold "
-                f"{header.delimiter!r}."
+                f"{lines.where}, line {number}, has too {'few' if len(cells) < width else 'many'} "
+                f"values ({len(cells)}, not {width}). Remove it if it is a note, and quote "
+                f"values that hold {header.delimiter!r}."
             )
         row = [cells[position].strip() for position in positions]
         is_header = row[0] == header.names[positions[0]] and (

@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dp_gate.sources import delimited
-from dp_gate.sources.delimited import Batch, Header, Lines
+from dp_gate.sources.delimited import Batch, Lines
 from dp_gate.sources.headers import SourceError, folded, match_columns
 from dp_gate.sources.listing import File, list_files, shown, unreadable
 
@@ -182,16 +182,6 @@ def _text(
     if header is None:
         if not header_optional:
             raise delimited.no_header(lines, required)
-        return delimited.batches(lines, _implied_header(lines, wanted), wanted)
+        return delimited.batches(lines, delimited.implied_header(lines, wanted), wanted)
     delimited.refuse_rows_above(lines, header)
     return delimited.batches(lines, header, _stored(file, wanted, header.names))
-
-
-def _implied_header(lines: Lines, id_columns: Sequence[str]) -> Header:
-    first = delimited.likely_header(lines)
-    if first is None or len(first.names) != len(id_columns):
-        raise SourceError(
-            f"{lines.where} must hold one id a line ({', '.join(id_columns)}), or have a header "
-            "that names those columns. Quote an id that holds a comma or a semicolon."
-        )
-    return Header(list(id_columns), first.delimiter, line=0)

@@ -112,8 +112,12 @@ def _matches(path: Path, pattern: tuple[str, ...], seen: set[Path]) -> Iterator[
         yield path
     elif not stat.S_ISDIR(path.stat().st_mode):
         return
-    elif pattern[0] == "..":
-        yield from _matches(path / "..", pattern[1:], seen)
+    elif not glob.has_magic(pattern[0]):
+        try:
+            (path / pattern[0]).lstat()
+        except FileNotFoundError:
+            return
+        yield from _matches(path / pattern[0], pattern[1:], seen)
     elif pattern[0] != "**":
         for child in sorted(path.iterdir()):
             if Path(child.name).match(pattern[0]):
@@ -141,10 +145,16 @@ def _remote(url: str) -> Iterator[File]:
     filesystem, path = fsspec.core.url_to_fs(url)
     filesystem.invalidate_cache()  # a long-lived process would otherwise see an old listing
     if "*" in path:
-        if not (matches := filesystem.glob(path)):
+        pattern = re.compile(fsspec.utils.glob_translate(path))
+        root = filesystem.info(path.partition("*")[0].rpartition("/")[0])
+        matches = [
+            file
+            for file in _walk_remote(filesystem, root)
+            if any(pattern.match(str(part)) for part in (file.path, *Path(file.path).parents))
+        ]
+        if not matches:
             raise FileNotFoundError
-        for match in matches:
-            yield from _walk_remote(filesystem, filesystem.info(match))
+        yield from matches
     elif (entry := filesystem.info(path))["type"] == "directory":
         yield from _walk_remote(filesystem, entry)
     else:
@@ -152,7 +162,7 @@ def _remote(url: str) -> Iterator[File]:
 
 
 def _walk_remote(filesystem: Any, entry: dict[str, Any]) -> Iterator[File]:
-    # fsspec's own walk passes over the folders that it cannot list.
+    # fsspec's own walk and glob pass over the folders that they cannot list.
     if entry["type"] != "directory":
         yield File(entry["name"], False, filesystem)
         return

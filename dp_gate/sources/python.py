@@ -5,7 +5,10 @@ import sys
 import traceback
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import reduce
+from importlib.machinery import PathFinder
+from os.path import realpath
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import pandas as pd
@@ -20,7 +23,7 @@ def scan_function(function: str, columns: Sequence[str], base: Path) -> Iterator
     folder = str(base.resolve())
     sys.path.insert(0, folder)  # for the whole scan, as the function may import as it goes
     try:
-        for table in _tables(_load(function)(), where):
+        for table in _tables(_load(function, folder)(), where):
             if len(table):
                 yield _selected(table, columns, where)
     except SourceError:
@@ -37,11 +40,11 @@ def scan_function(function: str, columns: Sequence[str], base: Path) -> Iterator
             sys.path.remove(folder)
 
 
-def _load(function: str) -> Any:
+def _load(function: str, folder: str) -> Any:
     module_name, _, attribute = function.partition(":")
     importlib.invalidate_caches()
     try:
-        module = importlib.import_module(module_name)
+        module = _import(module_name, folder)
     except ModuleNotFoundError as error:
         raise SourceError(
             f"{function} cannot be imported: there is no module {error.name!r}. "
@@ -51,6 +54,26 @@ def _load(function: str) -> Any:
         return reduce(getattr, attribute.split("."), module)
     except AttributeError:
         raise SourceError(f"{module_name} has no {attribute!r}. Check `function`.") from None
+
+
+def _import(name: str, folder: str) -> ModuleType:
+    """The module beside the policy wins over one of the same name that the host has loaded."""
+    top = name.partition(".")[0]
+    beside = PathFinder.find_spec(top, [folder])
+    loaded = getattr(sys.modules.get(top), "__file__", None)
+    if not (beside and beside.origin and loaded) or realpath(loaded) == realpath(beside.origin):
+        return importlib.import_module(name)
+    others = _unload(top)
+    try:
+        return importlib.import_module(name)
+    finally:
+        _unload(top)
+        sys.modules.update(others)
+
+
+def _unload(top: str) -> dict[str, ModuleType]:
+    names = [name for name in list(sys.modules) if name.partition(".")[0] == top]
+    return {name: sys.modules.pop(name) for name in names}
 
 
 def _tables(result: Any, where: str) -> Iterator["pd.DataFrame | pa.Table"]:

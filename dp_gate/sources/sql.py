@@ -1,6 +1,7 @@
 """Scanning a table, a view or a query."""
 
 from collections.abc import Iterator, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import quote, unquote
 
@@ -63,7 +64,8 @@ def _url(text: str, base: Path) -> sa.URL:
             "postgresql://user:password@host/database, with %40 for an @ in the password."
         )
     if url.drivername in ("postgres", "postgresql"):
-        return url.set(drivername="postgresql+psycopg")
+        only_old = find_spec("psycopg2") and not find_spec("psycopg")  # as beside Airflow
+        return url.set(drivername="postgresql+psycopg2" if only_old else "postgresql+psycopg")
     if url.get_backend_name() != "sqlite":
         return url
     name = url.database or ""
