@@ -1,6 +1,7 @@
 """Slices of pandas and Arrow columns in one form, and Arrow text as arrays of bytes."""
 
 from collections.abc import Callable
+from datetime import date
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -50,16 +51,19 @@ def _from_pandas(series: "pd.Series[Any]") -> "pa.Array | list[Any]":
         return values.take(pa.array(np.arange(len(codes)), mask=codes < 0))
     if isinstance(series.dtype, pd.PeriodDtype):
         starts = pa.array(series.dt.start_time, from_pandas=True)
-        return starts.cast(pa.date32()) if series.dtype == "period[D]" else starts
+        return starts.cast(pa.date32()) if str(series.dtype) == "period[D]" else starts
     try:
         if series.dtype != object:
             return _plain(pa.array(series, from_pandas=True))
         kind = pd.api.types.infer_dtype(series, skipna=True)
-        if kind in ("string", "integer", "bytes"):
+        # A datetime also counts as a date, and Arrow would cut off its time.
+        only_dates = kind == "date" and set(map(type, series.to_numpy())) <= {date, type(None)}
+        if only_dates or kind in ("string", "integer", "bytes"):
             return _plain(pa.array(series, from_pandas=True))
     except (pa.ArrowException, OverflowError, TypeError, ValueError):
         pass
-    return [None if gone else value for value, gone in zip(series, series.isna(), strict=True)]
+    pairs = zip(series.to_numpy(), series.isna().tolist(), strict=True)
+    return [None if gone else value for value, gone in pairs]
 
 
 def _plain(array: "pa.Array | pa.ChunkedArray") -> "pa.Array | list[Any]":
@@ -78,14 +82,13 @@ def _plain(array: "pa.Array | pa.ChunkedArray") -> "pa.Array | list[Any]":
         return _plain(array.dictionary_decode())
     if pa.types.is_run_end_encoded(kind):
         return _plain(pc.run_end_decode(array))
-    if pa.types.is_string(kind) or pa.types.is_string_view(kind):
-        return array.cast(TEXT)
-    if (
-        pa.types.is_binary(kind)
-        or pa.types.is_binary_view(kind)
-        or pa.types.is_fixed_size_binary(kind)
-    ):
-        return array.cast(pa.large_binary())
+    try:
+        if kind in (pa.string(), pa.string_view()):
+            return array.cast(TEXT)
+        if kind in (pa.binary(), pa.binary_view()) or pa.types.is_fixed_size_binary(kind):
+            return array.cast(pa.large_binary())
+    except pa.ArrowNotImplementedError:  # older versions cannot cast views
+        return array.to_pylist()
     return array
 
 
@@ -135,7 +138,7 @@ def rewrite(text: pa.Array, rows: Mask, change: Callable[[pa.Array], pa.Array]) 
     if not rows.any():
         return text
     try:
-        return replace(text, rows, change(text if rows.all() else text.filter(rows)))
+        return replace(text, rows, change(text if rows.all() else text.filter(pa.array(rows))))
     except BadValueError as bad:
         bad.row = int(np.flatnonzero(rows)[bad.row])
         raise

@@ -97,7 +97,7 @@ def _from_bytes(values: pa.Array) -> pa.Array:
             # Printable UTF-8 holds none of these bytes, and most random ids hold one.
             unprintable = ((data < 0x20) | (data > 0xF4)).reshape(-1, width)
             text = np.asarray(~unprintable.any(axis=1))
-            spelled = each(values.filter(text).to_pylist(), spellings.as_text)
+            spelled = each(values.filter(pa.array(text)).to_pylist(), spellings.as_text)
             return replace(_in_hex(values, width), text, spelled)
     return each(values.to_pylist(), spellings.as_text)
 

@@ -212,7 +212,7 @@ class DayReader:
         left = ~mask(pc.is_in(pc.ascii_lower(text), pa.array(_BLANKS, TEXT)))
         for pattern in (NAIVE_TIME, ZONED_TIME):
             rows = left & mask(pc.match_substring_regex(text, f"^{pattern}$"))
-            if rows.any() and (found := self._from_iso(text.filter(rows))) is not None:
+            if rows.any() and (found := self._from_iso(text.filter(pa.array(rows)))) is not None:
                 result[rows] = found
                 left &= ~rows
         rows = left & mask(pc.match_substring_regex(text, _NUMBER))
@@ -222,7 +222,9 @@ class DayReader:
         if not left.any():
             return result, result
         dmy, mdy = result, result.copy()
-        dmy[left], mdy[left] = self._from_spellings(text.filter(left), np.flatnonzero(left))
+        dmy[left], mdy[left] = self._from_spellings(
+            text.filter(pa.array(left)), np.flatnonzero(left)
+        )
         return dmy, (dmy if np.array_equal(dmy, mdy) else mdy)
 
     def _from_number_text(self, text: pa.Array) -> Days:
@@ -234,7 +236,7 @@ class DayReader:
         values = numbers.to_numpy(zero_copy_only=False)
         whole = np.where(values < 2.0**62, values, 0).astype(np.int64)
         long = mask(pc.ascii_is_decimal(text)) & (whole > 2**53)
-        whole[long] = text.filter(long).cast(pa.int64()).to_numpy()
+        whole[long] = text.filter(pa.array(long)).cast(pa.int64()).to_numpy()
         return self._from_numbers(values, whole)
 
     def _from_spellings(self, text: pa.Array, rows: NDArray[np.intp]) -> tuple[Days, Days]:

@@ -177,9 +177,12 @@ def likely_header(lines: Lines) -> Header | None:
         if not rows:
             continue
         most = max(_filled(row.names) for row in rows)
-        header = next(row for row in rows if _filled(row.names) * 2 > most)
-        alike = sum(header.fits(row.names) for row in rows)
-        score = (alike if header.width > 1 else 0, header.width)
+        filled = [row for row in rows if _filled(row.names) * 2 > most]
+        alike = [sum(header.fits(row.names) for row in rows) for header in filled]
+        # A title may hold delimiters too, but then few rows have its shape.
+        at = next((at for at, count in enumerate(alike) if count * 2 > len(rows)), 0)
+        header = filled[at]
+        score = (alike[at] if header.width > 1 else 0, header.width)
         if score > best_score:
             best, best_score = header, score
     return best

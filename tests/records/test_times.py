@@ -65,8 +65,8 @@ def test_a_plain_date_is_its_own_day_in_any_zone():
     columns += [pa.array([20260114]), pd.Series([day], dtype="period[D]")]
     for column in columns:
         assert read(column, naive_timezone="Asia/Tokyo") == ["2026-01-14"]
-    mixed = ["2026-01-14", "2026-01-14 00:00"]
-    assert read(mixed, naive_timezone="Asia/Tokyo") == ["2026-01-14", "2026-01-13"]
+    for mixed in (["2026-01-14", "2026-01-14 00:00"], [day, datetime.fromisoformat("2026-01-14")]):
+        assert read(mixed, naive_timezone="Asia/Tokyo") == ["2026-01-14", "2026-01-13"]
 
 
 # The Azores change their clocks at midnight UTC, so there a gap or a fold decides the day.

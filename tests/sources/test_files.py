@@ -240,6 +240,12 @@ def test_a_spreadsheet_is_read_whole_as_text_with_line_numbers(tmp_path):
     }
 
 
+def test_a_title_with_commas_is_not_the_header(tmp_path):
+    text = "Releases, Q1, final\nmodel,day,noise,steps\nranker,2026-01-04,0.741,1000\n"
+    frame = sources.read_table(write(tmp_path / "past.csv", text))
+    assert (list(frame), list(frame.index)) == (["model", "day", "noise", "steps"], [3])
+
+
 def test_reading_rows_never_rounds_an_id(tmp_path):
     write(tmp_path / "a.parquet", {"id": [2**60 + 1, None]})
     assert sources.read_table(str(tmp_path), ["id"])["id"].tolist() == [2**60 + 1, pd.NA]
