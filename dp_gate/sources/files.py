@@ -123,7 +123,8 @@ def _batches(
         elif start.startswith(_WORKBOOK):
             raise SourceError(f"{where} is a workbook or a zip archive. Save it as CSV or Parquet.")
         elif file.named or _TEXT_NAME.search(name):
-            batches = _text(Lines(stream, where, encoding), file, wanted, header_optional)
+            lines = Lines(stream, where, encoding)  # held until the stream is closed
+            batches = _text(lines, file, wanted, header_optional)
         else:
             raise SourceError(
                 f"{where} is neither CSV nor Parquet, and could hold records. Move it away, or "
