@@ -32,7 +32,7 @@ class Attacker:
 
 
 def best_attacker(
-    schedule: Schedule, epsilon: float, delta: float, directions: list[grids.Task]
+    schedule: Schedule, epsilon: float, delta: float, directions: list[grids.Task], work: float
 ) -> Attacker:
     """The bounds for an (``epsilon``, ``delta``)-DP schedule, from :func:`tight.analyse`."""
     reach = epsilon if math.isfinite(epsilon) else 0.0
@@ -42,7 +42,7 @@ def best_attacker(
     epsilons = np.concatenate([for_mu, for_rates])
     envelope = math.sqrt(math.fsum(count * _mu(m) ** 2 for m, count in schedule.items()))
     own = bounds.own_delta(schedule)
-    deltas = own + (1 - own) * _deltas(schedule, directions, epsilons, envelope)
+    deltas = own + (1 - own) * _deltas(schedule, directions, epsilons, envelope, work)
     deltas = np.where(epsilons >= epsilon, np.minimum(deltas, delta), deltas)
 
     mu = _least_mu(for_mu, deltas[: len(for_mu)]) if math.isfinite(epsilon) else math.inf
@@ -58,7 +58,7 @@ def _mu(mechanism: Mechanism) -> float:
         case Laplace() | Claimed():
             epsilon = bounds.pure_epsilon(mechanism)
             if epsilon < 1e-4:  # the formula below cancels here, and lies under its tangent
-                return epsilon * math.sqrt(math.pi / 2)
+                return epsilon and max(epsilon * math.sqrt(math.pi / 2), 1e-100)
             return -2 * float(special.ndtri_exp(special.log_expit(-epsilon))) * (1 + 1e-10)
         case NoPrivacy():
             return math.inf
@@ -67,7 +67,7 @@ def _mu(mechanism: Mechanism) -> float:
 
 
 def _deltas(
-    schedule: Schedule, directions: list[grids.Task], epsilons: Floats, envelope: float
+    schedule: Schedule, directions: list[grids.Task], epsilons: Floats, envelope: float, work: float
 ) -> Floats:
     """The least of the bounds on δ at each ε, leaving out the mechanisms' own δ."""
     if envelope == 0 or math.isinf(envelope):
@@ -76,7 +76,8 @@ def _deltas(
     if tight.is_gaussian(schedule):
         return deltas
     if tight.solvable(directions[0]):
-        deltas = np.minimum(deltas, np.max([_composed(d, epsilons) for d in directions], axis=0))
+        each = [_composed(task, epsilons, work / len(directions)) for task in directions]
+        deltas = np.minimum(deltas, np.max(each, axis=0))
     for order in _RENYI_ORDERS:  # the inverse of renyi.to_epsilon
         rho = math.fsum(count * renyi.estimate(m, order) for m, count in schedule.items())
         logs = (order - 1) * (rho - epsilons + math.log1p(-1 / order)) - math.log(order)
@@ -86,10 +87,10 @@ def _deltas(
     return deltas
 
 
-def _composed(task: grids.Task, epsilons: Floats) -> Floats:
+def _composed(task: grids.Task, epsilons: Floats, work: float) -> Floats:
     curves = list(task.curves)
     with contextlib.suppress(grids.OutOfWorkError):
-        curves.append(grids.Solver([task], grids.Work(tight.WORK / 4)).untilted(task))
+        curves.append(grids.Solver([task], grids.Work(work)).untilted(task))
     return np.asarray(np.min([np.ones(len(epsilons)), *(c.at(epsilons) for c in curves)], axis=0))
 
 

@@ -76,10 +76,10 @@ def gaussian_deltas(mu: float, epsilons: Floats) -> Floats:
 
 
 def gaussian_ceiling(mu: float, epsilons: Floats) -> Floats:
-    """:func:`gaussian_deltas` with the round-off of its subtraction added."""
+    """:func:`gaussian_deltas` with its round-off and underflow added."""
     near = epsilons / mu - mu / 2
     slack = 2e-15 * (2 + np.minimum(np.abs(near), 40) ** 2) * special.ndtr(-near)
-    return np.asarray(gaussian_deltas(mu, epsilons * (1 - 1e-14)) + slack)
+    return np.asarray(gaussian_deltas(mu, epsilons * (1 - 1e-14)) + slack + 1e-305)
 
 
 def gaussian_epsilon(mu: float, delta: float) -> float:

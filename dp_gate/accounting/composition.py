@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from dp_gate.accounting import bounds, classic
+from dp_gate.accounting import bounds
 from dp_gate.accounting.attacker import best_attacker
 from dp_gate.accounting.bounds import Schedule
+from dp_gate.accounting.classic import classic
 from dp_gate.accounting.tight import VERSION, WORK, analyse
 from dp_gate.errors import InputError
 
@@ -70,19 +71,22 @@ def compose(schedule: Schedule, delta: float, *, records: int | None = None) -> 
     schedule = bounds.checked(schedule)
     [(tight, directions)] = analyse([schedule], delta, WORK)
     [(renyi, order)] = bounds.best_renyi([schedule], delta)
-    basic, basic_delta = classic.basic(schedule, delta)
-    attacker = best_attacker(schedule, min(tight.epsilon, basic), delta, directions)
+    # A schedule that defeats the tight accountant has used most of the time there is.
+    work = WORK / 2 if tight.method == "tight" else WORK / 8
+    summed = classic(schedule, delta, work)
+    least = min(tight.epsilon, summed.basic)
+    attacker = best_attacker(schedule, least, delta, directions, work)
     return Composition(
         releases=sum(schedule.values()),
         delta=delta,
         own_delta=bounds.own_delta(schedule),
-        basic=basic,
-        basic_delta=basic_delta,
-        advanced=classic.advanced(schedule, delta),
+        basic=summed.basic,
+        basic_delta=summed.basic_delta,
+        advanced=summed.advanced,
         advanced_delta=delta,
         renyi=renyi,
         renyi_order=order,
-        tight=min(tight.epsilon, basic) if tight.method == "tight" else tight.epsilon,
+        tight=least if tight.method == "tight" else tight.epsilon,
         tight_method=tight.method,
         mu=attacker.mu,
         mu_delta_floor=attacker.delta_floor,

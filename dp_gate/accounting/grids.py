@@ -146,6 +146,7 @@ class Solver:
         shape = self._shapes[task]
         reach = (shape.log_moments[_UNTILTED + 1 :] - math.log(task.delta)) / _RISING - shape.mean
         best = int(np.argmax(reach <= reach.min() + 0.02 * abs(reach.min())))
+        best = min(best, len(_RISING) - 9)  # the window is found from steeper tilts still
         tilts = [_UNTILTED + 1 + max(best - below, 0) for below in _TILT_TRIES]
         plain_will_do = task.delta > max(1e-4, 1e-8 * sum(task.steps.values()))
         return [_UNTILTED, *tilts] if plain_will_do else tilts
@@ -207,7 +208,8 @@ class Solver:
             epsilon = curve.epsilon(task.delta)
             task.curves.append(curve.thinned(epsilon))
             task.upper = min(task.upper, epsilon)
-            task.lower = max(task.lower, least - blur)
+            # The estimate is first-order, and falls short by up to half once the blur is large.
+            task.lower = max(task.lower, least - blur * min(1 + 20 * blur / (least or 1), 2.5))
             yield curve, blur, epsilon - least
 
     def _transform(

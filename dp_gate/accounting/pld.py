@@ -79,7 +79,9 @@ class Curve:
         start, end = self.epsilons[right - 1], self.epsilons[right]
         share = np.expm1(np.clip(epsilons, start, end) - end) / np.expm1(start - end)
         chord = share * self.upper[right - 1] + (1 - share) * self.upper[right]
-        return np.where(epsilons < self.epsilons[0], 1.0, np.minimum(chord, 1.0))
+        # Below the first point, the chord starts from δ = 1 at e^ε = 0.
+        below = -np.expm1(np.minimum(epsilons - self.epsilons[0], 0))
+        return np.asarray(below + (1 - below) * np.minimum(chord, 1.0))
 
     def thinned(self, end: float) -> "Curve":
         """A small copy of the part up to the ε ``end``."""
