@@ -4,6 +4,7 @@ import math
 import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 from dp_gate.accounting.mechanisms import Mechanism, NoPrivacy
@@ -42,7 +43,8 @@ def group_guarantee(epsilon: float, delta: float, size: int) -> GroupGuarantee:
     else:
         terms = math.expm1(-size * epsilon) / math.expm1(-epsilon)
         grown = math.exp(min(math.log(delta) + (size - 1) * epsilon + math.log(terms) + 1e-12, 0))
-    return GroupGuarantee(size=size, epsilon=float(size * epsilon), delta=min(float(grown), 1.0))
+    total = float(size * Decimal(repr(float(epsilon))))  # in binary, 3 × 1.9 falls short of 5.7
+    return GroupGuarantee(size=size, epsilon=total, delta=min(float(grown), 1.0))
 
 
 def tight_group_guarantee(

@@ -94,8 +94,9 @@ class Curve:
         index = int(np.argmax(self.upper <= delta))
         if not self.upper[index] <= delta:
             return math.inf
-        if index == 0:
-            return float(self.epsilons[0])
+        if index == 0:  # on the chord that starts from δ = 1
+            drop = math.log1p(-delta) - math.log1p(-self.upper[0])
+            return max(float(self.epsilons[0]) + drop * (1 - 1e-12), 0.0)
         return self._crossing(self.upper, index, delta) * (1 + 1e-12)
 
     def least_epsilon(self, delta: float) -> tuple[float, float]:

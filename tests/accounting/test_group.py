@@ -23,7 +23,7 @@ def test_the_guarantee_follows_the_formula(epsilon, delta, size):
     with mpmath.workdps(50):
         exact = delta * mpmath.expm1(mpmath.mpf(epsilon) * size) / mpmath.expm1(epsilon)
     group = group_guarantee(epsilon, delta, size)
-    assert group.epsilon == size * epsilon
+    assert group.epsilon == pytest.approx(size * epsilon, rel=1e-15)
     assert float(exact) <= group.delta <= exact * (1 + 1e-11)
     assert not group.vacuous
 
@@ -31,7 +31,7 @@ def test_the_guarantee_follows_the_formula(epsilon, delta, size):
 @pytest.mark.parametrize("size", [12, 5000, 10**18])
 def test_a_large_group_is_vacuous_and_does_not_overflow(size):
     group = group_guarantee(1.9, 1e-9, size)
-    assert (group.epsilon, group.delta, group.vacuous) == (1.9 * size, 1, True)
+    assert (group.epsilon, group.delta, group.vacuous) == (19 * size / 10, 1, True)
 
 
 def test_a_zero_epsilon_or_delta_takes_the_formulas_limit():
