@@ -1,1 +1,55 @@
-"""Gate scheduled retrains on their composed privacy spend."""
+"""Gate scheduled retrains on their composed privacy spend.
+
+Names are imported when they are first used, so that importing the package costs nothing.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dp_gate.accounting.mechanisms import DpSgd, Gaussian, Thresholded
+    from dp_gate.artifacts import Receipt, StoredModel, load_model
+    from dp_gate.days import Window
+    from dp_gate.errors import DpGateError, GrantError, InputError, LedgerError, UnsoundError
+    from dp_gate.gate import Gate
+    from dp_gate.gate.apply import Approval
+    from dp_gate.gate.grant import Grant
+    from dp_gate.gate.request import Decision, RefusedError
+
+__all__ = [
+    "Approval",
+    "Decision",
+    "DpGateError",
+    "DpSgd",
+    "Gate",
+    "Gaussian",
+    "Grant",
+    "GrantError",
+    "InputError",
+    "LedgerError",
+    "Receipt",
+    "RefusedError",
+    "StoredModel",
+    "Thresholded",
+    "UnsoundError",
+    "Window",
+    "load_model",
+]
+
+_HOMES = {
+    "accounting.mechanisms": ("DpSgd", "Gaussian", "Thresholded"),
+    "artifacts": ("Receipt", "StoredModel", "load_model"),
+    "days": ("Window",),
+    "errors": ("DpGateError", "GrantError", "InputError", "LedgerError", "UnsoundError"),
+    "gate": ("Gate",),
+    "gate.apply": ("Approval",),
+    "gate.grant": ("Grant",),
+    "gate.request": ("Decision", "RefusedError"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"dp_gate.{home}"), name)
+    raise AttributeError(f"module 'dp_gate' has no attribute {name!r}")

@@ -38,6 +38,18 @@ class GrantError(DpGateError):
     exit_code = 3
 
 
+class NotAppliedError(DpGateError):
+    """The policy file has changes that wait for ``dp-gate apply``, or that it cannot record."""
+
+    exit_code = 3
+
+
+class LedgerExistsError(DpGateError):
+    """A ledger would have been created where there is one."""
+
+    exit_code = 3
+
+
 class LedgerError(DpGateError):
     """The ledger cannot be relied on, so nothing is spent."""
 

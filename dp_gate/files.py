@@ -3,10 +3,11 @@
 import os
 import posixpath
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from dp_gate.errors import InputError
 
@@ -40,10 +41,12 @@ class Place:
             system, path = self._open()
             system.invalidate_cache(path)
             return [posixpath.basename(name.rstrip("/")) for name in system.ls(path, detail=False)]
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return []
 
     def read(self) -> bytes:
+        if self._is_local:
+            return Path(self.location).read_bytes()
         system, path = self._open()
         return bytes(system.cat_file(path))
 
@@ -86,13 +89,19 @@ class Place:
 
 
 def write_atomically(path: Path, data: bytes, *, private: bool = False) -> None:
+    with writing_atomically(path, private=private) as file:
+        file.write(data)
+
+
+@contextmanager
+def writing_atomically(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
     """Write a local file durably. With ``private``, only its owner can ever read it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     hidden = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
         with open(os.open(hidden, flags, 0o600 if private else 0o666), "wb") as file:
-            file.write(data)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         os.replace(hidden, path)

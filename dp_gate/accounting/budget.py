@@ -6,16 +6,22 @@ after seeing earlier ones (Feldman and Zrnic, arXiv 2008.11193).
 
 import math
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from datetime import date
 from decimal import ROUND_CEILING, Decimal
+from typing import Self
 
 from dp_gate.accounting import renyi
 from dp_gate.accounting.mechanisms import Mechanism
+from dp_gate.figures import counted, delta_text, percent, round_up
 
 # Spend is summed in whole units of 1e-40, so a total never depends on the order of its charges
 # and voiding a grant takes back exactly what was charged.
 _DIGITS = 40
-_UNBOUNDED = 10 ** (_DIGITS + 100)
+_UNBOUNDED: int = 10 ** (_DIGITS + 60)
+
+LOST = "(lost entries)"
+"""Stands in a cohort's spend for releases that the ledger no longer has."""
 
 
 def to_units(value: float) -> int:
@@ -92,8 +98,16 @@ class Spend:
         self.delta_units += times * price.delta
         self.releases += times
 
+    def exhaust(self, *, unbounded: bool) -> None:
+        """Count as spent all that lost entries could have spent."""
+        limit = to_units(math.inf if unbounded else self.terms.capacity)
+        missing = max(0, limit - sum(self.renyi_by_model.values()))
+        self.renyi_by_model[LOST] = self.renyi_by_model.get(LOST, 0) + missing
+        self.delta_units = max(self.delta_units, to_units(self.terms.delta_capacity))
+        self.exhausted = True
+
     def copy(self) -> "Spend":
-        return Spend(**vars(self) | {"renyi_by_model": dict(self.renyi_by_model)})
+        return replace(self, renyi_by_model=dict(self.renyi_by_model))
 
     def plus(self, model: str, price: Price) -> "Spend":
         after = self.copy()
@@ -102,8 +116,7 @@ class Spend:
 
     @property
     def rho(self) -> float:
-        known = from_units(sum(self.renyi_by_model.values()))
-        return known + self.terms.capacity if self.exhausted else known
+        return from_units(sum(self.renyi_by_model.values()))
 
     @property
     def epsilon(self) -> float:
@@ -113,9 +126,7 @@ class Spend:
     @property
     def delta(self) -> float:
         """The δ at which :attr:`epsilon` holds: the budget's, unless its share is overdrawn."""
-        over = from_units(self.delta_units)
-        if not self.exhausted:
-            over -= self.terms.delta_capacity
+        over = from_units(self.delta_units) - self.terms.delta_capacity
         return min(1.0, self.terms.delta + max(0.0, over))
 
     @property
@@ -131,8 +142,50 @@ class Spend:
 
     @property
     def fits(self) -> bool:
-        return self.used <= 1 and self.epsilon <= self.terms.epsilon and not self.exhausted
+        return self.used <= 1 and self.epsilon <= self.terms.epsilon
 
 
 def _share(spent: float, capacity: float) -> float:
     return 0.0 if spent == 0 else spent / capacity if capacity > 0 else math.inf
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """The composed spend of some cohorts: the largest of each figure among them."""
+
+    epsilon: float = 0.0
+    delta: float
+    budget_used: float = 0.0
+    budget_epsilon: float
+    """This and the fields below describe the cohort with the largest ε."""
+    order: int | None = None
+    cohort: date | None = None
+    segment: str | None = None
+    releases: int = 0
+
+    @classmethod
+    def of(cls, spends: Iterable[tuple[str, date, Spend]], epsilon: float, delta: float) -> Self:
+        """``epsilon`` and ``delta`` are the budget to show where nothing is spent."""
+        spent = [found for found in spends if found[2].releases or found[2].exhausted]
+        if not spent:
+            return cls(delta=delta, budget_epsilon=epsilon)
+        segment, cohort, worst = max(spent, key=lambda f: (f[2].epsilon, -f[1].toordinal()))
+        return cls(
+            epsilon=worst.epsilon,
+            delta=max(spend.delta for _, _, spend in spent),
+            budget_used=max(spend.used for _, _, spend in spent),
+            budget_epsilon=worst.terms.epsilon,
+            order=worst.terms.order,
+            cohort=cohort,
+            segment=segment or None,
+            releases=worst.releases,
+        )
+
+    def __str__(self) -> str:
+        if self.order is None:
+            return f"nothing spent of ε {self.budget_epsilon:g} (δ {delta_text(self.delta)})"
+        return (
+            f"ε {round_up(self.epsilon)} of {self.budget_epsilon:g} (δ {delta_text(self.delta)}, "
+            f"Rényi order {self.order}, {counted(self.releases, 'release')}), "
+            f"{percent(self.budget_used)} of the budget used"
+        )

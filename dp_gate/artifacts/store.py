@@ -83,12 +83,17 @@ class ModelStore:
         """Day, release and file of each published model, oldest day first."""
         return sorted(_published(self.folder(model, segment)), key=lambda found: found[:2])
 
-    def newest_receipt(self, model: str, segment: str | None = None) -> Receipt | None:
-        """The last receipt written, as a witness of how far the ledger had come."""
-        for _, _, place in sorted(self.published(model, segment), key=lambda found: -found[1]):
-            with suppress(InputError):
-                return read_receipt(place)
-        return None
+    def newest_receipts(self) -> Iterator[Receipt]:
+        """The last receipt written in each folder, as a witness of how far the ledger had come."""
+        folders = [self.root / name for name in self.root.names()]
+        for folder in folders:
+            names = folder.names()
+            folders += [folder / name for name in names if name.startswith("segment=")]
+            matches = [match for name in names if (match := _PUBLISHED.fullmatch(name))]
+            if matches:
+                newest = max(matches, key=lambda match: int(match[2]))[0]
+                with suppress(InputError):
+                    yield read_receipt(folder / newest.removesuffix(RECEIPT_SUFFIX))
 
     @contextmanager
     def staged(

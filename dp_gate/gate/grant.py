@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from datetime import date
 from types import MappingProxyType, TracebackType
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
@@ -13,6 +12,7 @@ import pandas as pd
 
 from dp_gate.accounting.mechanisms import Mechanism
 from dp_gate.errors import GrantError
+from dp_gate.gate.request import Decision
 from dp_gate.policy.models import TRAINING
 
 if TYPE_CHECKING:
@@ -66,10 +66,8 @@ class Grant:
         self,
         *,
         keeper: Keeper,
-        release: int,
-        model: str,
-        day: date,
-        segment: str | None,
+        decision: Decision,
+        head: str,
         mechanisms: Mapping[str, Mechanism],
         max_grad_norm: float,
         expected_units: float,
@@ -77,10 +75,14 @@ class Grant:
         rows: pd.DataFrame | None,
         units: npt.NDArray[np.int64] | None,
     ) -> None:
-        self.release = release
-        self.model = model
-        self.day = day
-        self.segment = segment
+        assert decision.release is not None
+        self.decision = decision
+        self.release = decision.release
+        self.model = decision.model
+        self.day = decision.day
+        self.segment = decision.segment
+        self.head = head
+        """The ledger's position just after the charge."""
         self.mechanisms: Mapping[str, Mechanism] = MappingProxyType(dict(mechanisms))
         self.max_grad_norm = max_grad_norm
         self.expected_units = expected_units
@@ -210,7 +212,5 @@ class Grant:
 
     def _seen_rows(self) -> pd.DataFrame:
         if self._rows is None:
-            raise GrantError(
-                f"release {self.release} was reserved without rows; pass rows= to reserve()"
-            )
+            raise GrantError(f"release {self.release} has no rows; reserve another")
         return self._rows

@@ -107,8 +107,8 @@ def _salvage(table: type[T], raw: object) -> T:
             right[key] = _salvage(Budget, given[key])
             continue
         with suppress(ValidationError):
-            adapter: TypeAdapter[Any] = TypeAdapter(Annotated[field.annotation, field])
-            right[key] = adapter.validate_python(given[key])
+            annotated: Any = Annotated[field.annotation, field]
+            right[key] = TypeAdapter(annotated).validate_python(given[key])
     salvaged = table.model_construct(**right)
     for key in given.keys() - right.keys():
         vars(salvaged).pop(key, None)  # a default must not stand in for a wrong value

@@ -149,7 +149,7 @@ def auto_noise(
     noise = least_noise(functools.partial(_lasts, models, name, fresh, counts))
     if noise is None:
         return None
-    starts = {other: day for other in models} | {
+    starts = dict.fromkeys(models, day) | {
         other: max(day, shift(last, models[other].every_days))
         for other, last in (last_days or {}).items()
         if other in models

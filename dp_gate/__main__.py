@@ -1,0 +1,3 @@
+from dp_gate.cli import main
+
+main()

@@ -1,0 +1,130 @@
+"""The commands that look after a ledger."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from dp_gate.cli.common import JsonFlag, PolicyOption, emit, open_gate, say
+from dp_gate.figures import jsonable
+
+if TYPE_CHECKING:
+    from dp_gate.gate.apply import Approval
+    from dp_gate.gate.recovery import Recovery
+
+Reason = Annotated[str | None, typer.Option(help="Why, for the ledger and the reports.")]
+Approver = Annotated[str | None, typer.Option(metavar="NAME", help="Who approved it.")]
+
+
+def apply(
+    override: Annotated[
+        str | None,
+        typer.Option(metavar="DATASET", help="Give its charged cohorts the larger budget too."),
+    ] = None,
+    reason: Reason = None,
+    approver: Approver = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show the difference.")] = False,
+    policy: PolicyOption = None,
+    json: JsonFlag = False,
+) -> None:
+    """Show how the policy file differs from the policy in force, and record it."""
+    approval = _approval(reason, approver)
+    changes = open_gate(policy).apply(override=override, approval=approval, dry_run=dry_run)
+    if json:
+        return emit({"changes": changes, "recorded": bool(changes) and not dry_run})
+    if not changes:
+        return say("The policy file is the policy in force.")
+    say("\n".join(f"  {change}" for change in changes))
+    return say("Nothing was recorded." if dry_run else "Recorded.")
+
+
+def export(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A new file.")],
+    policy: PolicyOption = None,
+    json: JsonFlag = False,
+) -> None:
+    """Write the whole ledger to a file, as a backup or to move it. The key is not in it."""
+    from dp_gate.ledger import transfer
+
+    head = transfer.export(open_gate(policy).ledger, file)
+    if json:
+        return emit({"file": str(file), "head": str(head)})
+    return say(f"Wrote the ledger up to entry {head.seq} to {file}.")
+
+
+def restore(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A file that export wrote.")],
+    policy: PolicyOption = None,
+    json: JsonFlag = False,
+) -> None:
+    """Fill the empty database at ledger.url from an export."""
+    from dp_gate.ledger import transfer
+
+    gate = open_gate(policy)
+    head = transfer.restore(gate.ledger, file)
+    if not json:
+        say(f"Restored the ledger up to entry {head.seq} into {gate.ledger.database.name}.")
+    gate.verify()  # an export that is behind the head is restored, but cannot spend yet
+    if json:
+        emit({"head": str(head)})
+
+
+def recover(
+    head: Annotated[
+        list[str] | None,
+        typer.Option(help="A head kept elsewhere. If the head folder is lost: the very latest."),
+    ] = None,
+    through: Annotated[
+        str | None,
+        typer.Option(metavar="YYYY-MM-DD", help="The last day of any lost run. Default: today."),
+    ] = None,
+    reason: Reason = None,
+    approver: Approver = None,
+    policy: PolicyOption = None,
+    json: JsonFlag = False,
+) -> None:
+    """Mend a ledger that fails its checks. Without an approval it writes nothing off."""
+    approval = _approval(reason, approver)
+    outcome = open_gate(policy).recover(heads=head or (), through=through, approval=approval)
+    if json:
+        emit(jsonable(outcome) | {"set_aside": outcome.set_aside and str(outcome.set_aside)})
+    else:
+        say("\n".join(_recovery_lines(outcome)))
+    if not outcome.done:
+        raise typer.Exit(4)
+
+
+def _recovery_lines(outcome: "Recovery") -> list[str]:
+    approve = "run this again with --reason and --approver"
+    if outcome.lost_up_to is None:
+        whole = f"Every entry up to the head ({outcome.kept}) is whole"
+        if outcome.done:
+            return [f"{whole}, and the derived tables are rebuilt. No spend was written off."]
+        return [f"{whole}, if the head that you gave is the latest. To vouch for that, {approve}."]
+    known = f", up to entry {outcome.lost_up_to}" if outcome.lost_up_to > outcome.kept else ""
+    lines = [f"The ledger is whole up to entry {outcome.kept}. What came after is lost{known}."]
+    cohorts = f"live cohort through {outcome.exhausted_through}"
+    if not outcome.done:
+        return [
+            *lines,
+            "Nothing was changed. There are two ways back:",
+            "  1. Put back a later backup, or `dp-gate restore` a later export, that reaches the "
+            "head. If only the head folder is lost, copy it from another host or give --head.",
+            f"  2. Count every {cohorts} as having spent its whole budget: {approve}.",
+        ]
+    if outcome.set_aside:
+        lines.append(f"The damaged ledger is kept in {outcome.set_aside}.")
+    return [
+        *lines,
+        f"Every {cohorts} now counts as having spent its whole budget.",
+        f"Next, repeat every `dp-gate erase` made after entry {outcome.kept}, and run "
+        "`dp-gate expire` for each dataset.",
+    ]
+
+
+def _approval(reason: str | None, approver: str | None) -> "Approval | None":
+    from dp_gate.gate.apply import Approval
+
+    if reason is None and approver is None:
+        return None
+    return Approval(reason=reason or "", approver=approver or "")

@@ -1,0 +1,214 @@
+"""What a release would be charged, and which cohorts could not afford it. It does no I/O.
+
+Everything here rests on public facts alone: the policy, the day and the spend so far.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import date
+
+from dp_gate import days
+from dp_gate.accounting.budget import Price, Reading, Spend, Terms
+from dp_gate.accounting.mechanisms import Mechanism
+from dp_gate.days import Window, shift
+from dp_gate.errors import InputError
+from dp_gate.gate.request import Request, Shortfall
+from dp_gate.ledger.entries import Charge
+from dp_gate.ledger.state import SHARED, Books, DatasetState, touched
+from dp_gate.policy import Dataset, Model, Policy, schedule
+
+Touched = list[tuple[str, date, Spend]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bill:
+    """One dataset's part of a quote."""
+
+    dataset: str
+    window: Window
+    charge: Charge
+    trimmed: list[Window]
+    shortfall: Shortfall | None
+    """The worst of the cohorts that cannot afford it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quote:
+    mechanisms: Mapping[str, Mechanism]
+    bills: list[Bill]
+
+    @property
+    def shortfall(self) -> Shortfall | None:
+        found = [bill.shortfall for bill in self.bills if bill.shortfall]
+        return max(found, key=lambda short: short.would_reach.budget_used, default=None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Scope:
+    """The part of one dataset that a request may touch."""
+
+    state: DatasetState
+    dataset: Dataset
+    models: dict[str, Model]
+    window: Window
+    reach: list[Window]
+    fresh: Terms
+    segment: str | None
+    spends: Touched
+
+
+def windows(policy: Policy, name: str, day: date) -> dict[str, Window]:
+    """A model's window in each of its datasets that has begun, cut at the dataset's first day."""
+    model = policy.model(name)
+    whole = model.window(day)
+    starts = {dataset: policy.datasets[dataset].first_day for dataset in model.datasets}
+    if whole.last < min(starts.values()):
+        raise InputError(
+            f"the window of {name} for {day} ends on {whole.last}, before first_day "
+            f"({min(starts.values())})"
+        )
+    cut = {dataset: Window(max(whole.first, s), whole.last) for dataset, s in starts.items()}
+    return {dataset: window for dataset, window in cut.items() if len(window)}
+
+
+def quote(books: Books, policy: Policy, request: Request, *, everything: bool = False) -> Quote:
+    """With ``everything``, retired cohorts are charged too, since their records may be used."""
+    scopes = [
+        _scope(books, policy, request, name, window, everything)
+        for name, window in windows(policy, request.model, request.day).items()
+    ]
+    model = policy.models[request.model]
+    mechanisms = request.mechanisms or model.mechanisms(_auto(request, model, scopes))
+    bills = [_bill(request, model, mechanisms, scope) for scope in scopes]
+    # A union goes ahead without a dataset of which nothing is left to train on.
+    return Quote(mechanisms=mechanisms, bills=[b for b in bills if b.charge.cohorts] or bills)
+
+
+def payers(dataset: Dataset, reach: list[Window]) -> list[Window]:
+    """The cohorts under which the spend of these days is kept."""
+    if dataset.renewal in ("record", "rotation"):
+        return reach
+    return days.runs({dataset.payer(day).first for day in days.each(reach)})
+
+
+def spends_of(
+    books: Books, state: DatasetState, segment: str | None, cohorts: list[Window], fresh: Terms
+) -> Touched:
+    """The live and the retired spends that a charge to ``cohorts`` would add to."""
+    live = [part for window in cohorts for part in days.without(window, state.closed)]
+    found = list(touched(state.cohorts, segment, days.each(live), fresh))
+    if closed := days.overlap(cohorts, state.closed):
+        found += touched(books.retired(state.id), segment, days.each(closed), fresh)
+    return found
+
+
+def reading_after(state: DatasetState, dataset: Dataset, after: Touched) -> Reading:
+    """The dataset's composed spend once the spends in ``after`` have replaced their old selves."""
+    spends = {(segment, cohort): spend for segment, cohort, spend in [*state.spends(), *after]}
+    live = ((s, c, spend) for (s, c), spend in spends.items() if not days.holds(state.closed, c))
+    return Reading.of(live, dataset.budget.epsilon, dataset.budget.delta)
+
+
+def _scope(
+    books: Books, policy: Policy, request: Request, name: str, window: Window, everything: bool
+) -> _Scope:
+    state, dataset, models = books.live.dataset(name), policy.datasets[name], policy.models_of(name)
+    segment = request.segment
+    if request.rows == "unseen" or everything:
+        # Any record may be among the rows, whatever its age or segment.
+        span = Window(dataset.first_day, max(request.day, state.latest_day or request.day))
+        segment = None
+    elif dataset.renewal == "rotation":
+        span = Window(dataset.first_day, window.last)  # a unit of any age may have a recent row
+    else:
+        first = max(dataset.first_day, shift(window.first, -dataset.lookback_days))
+        span = Window(first, window.last)
+    if request.rows == "unseen":
+        models[request.model] = models[request.model].model_copy(update={"rows": "unseen"})
+    reach = [span] if everything else days.without(span, state.retired)
+    fresh = schedule.new_terms(dataset, models)
+    return _Scope(
+        state=state,
+        dataset=dataset,
+        models=models,
+        window=window,
+        reach=reach,
+        fresh=fresh,
+        segment=segment,
+        spends=spends_of(books, state, segment, payers(dataset, reach), fresh),
+    )
+
+
+def _auto(request: Request, model: Model, scopes: list[_Scope]) -> float:
+    if model.noise_multiplier != "auto":
+        return model.noise_multiplier
+    noises = []
+    for scope in scopes:
+        runs = scope.state.last_runs
+        noise = schedule.auto_noise(
+            scope.dataset,
+            scope.models,
+            request.model,
+            day=request.day,
+            touched=[(cohort, spend) for _, cohort, spend in scope.spends],
+            last_days=runs.get(SHARED, {}) | runs.get(request.segment or SHARED, {}),
+        )
+        if noise is None:
+            raise InputError(
+                f'models.{request.model}.noise_multiplier is "auto", but no noise lets the budget '
+                f"of {scope.state.name} last: its other models and statistics use it up. "
+                "`dp-gate plan` shows what each takes."
+            )
+        noises.append(noise)
+    return min(max(noises), model.max_noise_multiplier or schedule.MAX_NOISE)
+
+
+def _bill(
+    request: Request, model: Model, mechanisms: Mapping[str, Mechanism], scope: _Scope
+) -> Bill:
+    dataset, reach = scope.dataset, scope.reach
+    orders = {spend.terms.order for _, _, spend in scope.spends}
+    price = Price.of(list(mechanisms.values()), orders)
+    pairs = [(s, c, spend, spend.plus(request.model, price)) for s, c, spend in scope.spends]
+    short = [pair for pair in pairs if _limit(pair[3], request.model, model)]
+    trimmed: list[Window] = []
+    if short and model.on_exhausted == "trim" and request.rows == "handed_out":
+        broke = {cohort for _, cohort, _, _ in short}
+        gone = days.runs(d for d in days.each(reach) if dataset.payer(d).first in broke)
+        kept = [part for window in reach for part in days.without(window, gone)]
+        if days.overlap(kept, [scope.window]):
+            reach, trimmed, short = kept, gone, []
+            pairs = [pair for pair in pairs if pair[1] not in broke]
+    charge = Charge(
+        dataset=scope.state.id,
+        segment=scope.segment,
+        cohorts=payers(dataset, reach),
+        reach=reach,
+        terms=scope.fresh,
+        price=price,
+        after=reading_after(scope.state, dataset, [(s, c, after) for s, c, _, after in pairs]),
+    )
+    shortfall = None
+    if short:
+        segment, cohort, before, after = max(short, key=lambda pair: pair[3].used)
+        budget = before.terms.epsilon, before.terms.delta
+        shortfall = Shortfall(
+            dataset=scope.state.name,
+            limit=_limit(after, request.model, model),  # type: ignore[arg-type]
+            spent=Reading.of([(segment, cohort, before)], *budget),
+            would_reach=Reading.of([(segment, cohort, after)], *budget),
+        )
+    return Bill(
+        dataset=scope.state.name,
+        window=scope.window,
+        charge=charge,
+        trimmed=trimmed,
+        shortfall=shortfall,
+    )
+
+
+def _limit(after: Spend, name: str, model: Model) -> str | None:
+    """The limit that a cohort would pass, if any."""
+    if not after.fits:
+        return "budget" if after.rho > after.terms.capacity or not after.delta_units else "delta"
+    return "share" if model.share is not None and after.used_by(name) > model.share else None

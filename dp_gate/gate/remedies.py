@@ -1,0 +1,88 @@
+"""What would get an over-budget release admitted. Each answer is found by asking for a quote."""
+
+import copy
+from dataclasses import replace
+from datetime import date
+
+from dp_gate.days import shift
+from dp_gate.errors import InputError
+from dp_gate.gate.quote import quote
+from dp_gate.gate.request import Remedies, Request
+from dp_gate.ledger import fold
+from dp_gate.ledger.state import Books
+from dp_gate.policy import Policy, schedule
+from dp_gate.retention import evidence
+
+
+def remedies(books: Books, policy: Policy, request: Request) -> Remedies:
+    return Remedies(
+        noise_multiplier=_least_noise(books, policy, request),
+        window_days=_longest_window(books, policy, request),
+        day=_first_day(books, policy, request),
+    )
+
+
+def assume_expired(books: Books, policy: Policy, day: date) -> None:
+    """Retire in ``books``, which must be a copy, all that a punctual purge would by ``day``."""
+    for name, state in books.live.in_force().items():
+        if (dataset := policy.datasets.get(name)) and (due := evidence.due(state, dataset, day)):
+            fold.retire(books, state, due, evidence.closing(dataset, state.retired, due))
+
+
+def _fits(books: Books, policy: Policy, request: Request) -> bool:
+    try:
+        return quote(books, policy, request).shortfall is None
+    except InputError:
+        return False
+
+
+def _least_noise(books: Books, policy: Policy, request: Request) -> float | None:
+    def fits(noise: float) -> bool:
+        return _fits(books, policy.with_model(request.model, noise_multiplier=noise), request)
+
+    if request.mechanisms is not None or not fits(schedule.MAX_NOISE):
+        return None
+    return schedule.least_noise(fits)
+
+
+def _longest_window(books: Books, policy: Policy, request: Request) -> int | None:
+    low, high = 0, policy.models[request.model].window_days  # low fits, or is 0; high does not
+    while high - low > 1:
+        middle = (low + high) // 2
+        fits = _fits(books, policy.with_model(request.model, window_days=middle), request)
+        low, high = (middle, high) if fits else (low, middle)
+    return low or None
+
+
+def _first_day(books: Books, policy: Policy, request: Request) -> date | None:
+    """Assuming that nothing else is charged meanwhile, and that cohorts expire when due."""
+    model = policy.models[request.model]
+    ends = [request.day]
+    for name in model.datasets:
+        dataset = policy.datasets[name]
+        if dataset.renewal != "horizon":
+            last = max(request.day, books.live.dataset(name).latest_day or request.day)
+            ends.append(dataset.due(dataset.payer(last).last))
+    ahead = copy.deepcopy(books)
+    day = request.day
+    while day < max(ends):
+        day = shift(day, 1)
+        assume_expired(ahead, policy, day)
+        try:
+            found = quote(ahead, policy, replace(request, day=day))
+        except InputError:
+            return None
+        if found.shortfall is None:
+            return day
+        if model.on_exhausted == "block" and model.noise_multiplier != "auto":
+            # Nothing fits until the worst cohort has left the window, or has been retired.
+            dataset = policy.datasets[found.shortfall.dataset]
+            cohort = found.shortfall.would_reach.cohort
+            if cohort is None or dataset.renewal == "horizon":
+                return None
+            last = dataset.payer(cohort).last
+            stays = model.lag_days + model.window_days + dataset.lookback_days
+            everywhere = request.rows == "unseen" or dataset.renewal == "rotation"
+            leaves = dataset.due(last) if everywhere else shift(last, stays)
+            day = max(day, shift(leaves, -1))
+    return None

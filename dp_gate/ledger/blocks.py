@@ -1,0 +1,107 @@
+"""Registers: maps from 64-bit pseudonyms to labels, stored as append-only blocks.
+
+A block is little-endian: a count of labels (int32), that many (label, size) pairs (int32), and
+then each label's pseudonyms (uint64), ascending, so that their order says nothing of the rows.
+"""
+
+import hashlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import sqlalchemy as sa
+
+from dp_gate.ledger import schema
+from dp_gate.ledger.chain import damaged
+from dp_gate.ledger.entries import BlockInfo
+from dp_gate.ledger.fold import extend
+from dp_gate.ledger.state import DatasetState, Register
+
+Pseudonyms = npt.NDArray[np.uint64]
+Group = tuple[int, Pseudonyms]
+"""A label and its pseudonyms, ascending."""
+
+COHORTS = "cohorts"
+UNIT_COHORTS = "unit_cohorts"
+SEGMENTS = "segments"
+UNIT_SEGMENTS = "unit_segments"
+ERASED_RECORDS = "erased_records"
+ERASED_UNITS = "erased_units"
+
+_BLOCK_RECORDS = 2**20
+
+
+def pack(groups: list[Group]) -> Iterator[tuple[BlockInfo, bytes]]:
+    """Cut groups, in order of label, into blocks of at most 8 MiB."""
+    held: list[Group] = []
+    size = 0
+    for label, pseudonyms in groups:
+        for start in range(0, len(pseudonyms), _BLOCK_RECORDS):
+            piece = pseudonyms[start : start + _BLOCK_RECORDS]
+            if size + len(piece) > _BLOCK_RECORDS:
+                yield _encode(held)
+                held, size = [], 0
+            held.append((label, piece))
+            size += len(piece)
+    if held:
+        yield _encode(held)
+
+
+def _encode(groups: list[Group]) -> tuple[BlockInfo, bytes]:
+    header = [len(groups), *(number for label, group in groups for number in (label, len(group)))]
+    body = np.concatenate([group for _, group in groups]).astype("<u8", copy=False)
+    data = np.array(header, "<i4").tobytes() + body.tobytes()
+    digest = hashlib.sha256(data).hexdigest()
+    return BlockInfo(records=len(body), low=groups[0][0], high=groups[-1][0], sha256=digest), data
+
+
+def _decode(data: bytes) -> Iterator[Group]:
+    count = int.from_bytes(data[:4], "little")
+    pairs = np.frombuffer(data, "<i4", 2 * count, 4).reshape(-1, 2)
+    body = np.frombuffer(data, "<u8", offset=4 + 8 * count).astype(np.uint64)  # an aligned copy
+    groups = np.split(body, np.cumsum(pairs[:-1, 1]))
+    return zip(pairs[:, 0].tolist(), groups, strict=True)
+
+
+def info_of(row: sa.Row[Any]) -> BlockInfo:
+    return BlockInfo.model_construct(
+        records=row.records, low=row.low, high=row.high, sha256=row.sha256
+    )
+
+
+def fetch(connection: sa.Connection, row: sa.Row[Any]) -> bytes:
+    table = schema.blocks
+    where = (table.c.seq == row.seq, table.c.part == row.part)
+    data = connection.execute(sa.select(table.c.data).where(*where)).scalar()
+    if not isinstance(data, bytes) or hashlib.sha256(data).hexdigest() != row.sha256:
+        raise damaged(f"the pseudonyms of entry {row.seq} were changed")
+    return data
+
+
+def index(connection: sa.Connection, *where: sa.ColumnElement[bool]) -> list[sa.Row[Any]]:
+    table = schema.blocks
+    columns = [column for column in table.c if column.name != "data"]
+    query = sa.select(*columns).where(*where).order_by(table.c.seq, table.c.part)
+    return list(connection.execute(query))
+
+
+class StoredRegister:
+    """One register of one dataset, checked against the state as it is read."""
+
+    def __init__(self, connection: sa.Connection, dataset: DatasetState, name: str) -> None:
+        self._connection = connection
+        table = schema.blocks
+        self._rows = index(connection, table.c.dataset == dataset.id, table.c.register == name)
+        found = Register()
+        for row in self._rows:
+            extend(found, info_of(row))
+        if found != dataset.registers.get(name, Register()):
+            raise damaged(f"pseudonyms of {dataset.name} are missing or were changed")
+
+    def __call__(self, low: int = -(2**31), high: int = 2**31) -> Iterator[Group]:
+        """The groups whose labels lie from ``low`` to ``high``, one block in memory at a time."""
+        for row in self._rows:
+            if row.low <= high and low <= row.high:
+                groups = _decode(fetch(self._connection, row))
+                yield from (group for group in groups if low <= group[0] <= high)

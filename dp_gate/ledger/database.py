@@ -1,0 +1,186 @@
+"""Transactions on SQLite or PostgreSQL, with their failures turned into plain errors."""
+
+import os
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import sqlalchemy as sa
+from sqlalchemy.exc import ArgumentError, DBAPIError
+from sqlalchemy.pool import NullPool
+
+from dp_gate.errors import (
+    LedgerDamagedError,
+    LedgerError,
+    LedgerMissingError,
+    LedgerUnreachableError,
+    MissingExtraError,
+    PolicyError,
+)
+from dp_gate.ledger import schema
+from dp_gate.policy.changes import redact
+
+_WAIT_SECONDS = 300  # for another writer, which may be checking tens of millions of rows
+_CREATION_LOCK = 0x64705F67617465
+
+
+class Database:
+    """No connection outlives its transaction, so forks and replaced files need no care."""
+
+    def __init__(self, url: str, folder: Path) -> None:
+        try:
+            parsed = sa.make_url(url.replace("postgres://", "postgresql://", 1))
+        except (ArgumentError, ValueError):
+            parsed = sa.make_url("unknown://")
+        self.file: Path | None = None
+        self._password = parsed.password
+        if parsed.get_backend_name() == "sqlite" and parsed.database not in (None, "", ":memory:"):
+            self.file = folder / os.path.expanduser(parsed.database or "")
+            self.name = str(self.file)
+            self._engine = sa.create_engine(
+                "sqlite://", creator=self._connect_sqlite, poolclass=NullPool, hide_parameters=True
+            )
+        elif parsed.get_backend_name() == "postgresql":
+            self.name = redact(url)
+            self._engine = _postgres_engine(parsed)
+        else:
+            raise PolicyError(
+                "ledger.url must be like sqlite:///ledger.db or postgresql://user@host/database"
+            )
+
+    @contextmanager
+    def reading(self) -> Iterator[sa.Connection]:
+        """One consistent view."""
+        with self._begin("BEGIN", "REPEATABLE READ READ ONLY") as connection:
+            self._require_format(connection)
+            yield connection
+
+    @contextmanager
+    def writing(self) -> Iterator[sa.Connection]:
+        """A transaction that is alone in writing from its first statement on."""
+        with self._begin("BEGIN IMMEDIATE", "READ COMMITTED") as connection:
+            self._require_format(connection)
+            if self.file is None:
+                connection.execute(sa.update(schema.head).values(id=1))
+            yield connection
+
+    @contextmanager
+    def creating(self) -> Iterator[sa.Connection]:
+        """Like :meth:`writing`, for a database that may hold no ledger yet."""
+        if self.file is not None:
+            try:
+                self.file.parent.mkdir(parents=True, exist_ok=True)
+                if not self.file.exists():
+                    self.file.touch()
+            except OSError as error:
+                raise LedgerUnreachableError(f"cannot create {self.name}: {error}") from None
+        with self._begin("BEGIN IMMEDIATE", "READ COMMITTED") as connection:
+            if self.file is None:
+                connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_CREATION_LOCK)))
+            if self.holds_ledger(connection):
+                self._require_format(connection)
+                connection.execute(sa.update(schema.head).values(id=1))
+            yield connection
+
+    def exists(self) -> bool:
+        try:
+            with self.reading():
+                return True
+        except LedgerMissingError:
+            return False
+
+    def holds_ledger(self, connection: sa.Connection) -> bool:
+        return sa.inspect(connection).has_table(schema.VERSION_TABLE)
+
+    def now(self, connection: sa.Connection) -> float:
+        """Seconds since 1970, by the one clock that all of the ledger's hosts share."""
+        if self.file is not None:
+            return time.time()
+        query = "SELECT extract(epoch FROM clock_timestamp())"
+        return float(connection.exec_driver_sql(query).scalar_one())
+
+    def _connect_sqlite(self) -> sqlite3.Connection:
+        assert self.file is not None
+        if not self.file.exists():
+            raise self._missing()
+        # mode=rw never creates the file. The default rollback journal works on network disks.
+        connection = sqlite3.connect(
+            f"{self.file.absolute().as_uri()}?mode=rw",
+            uri=True,
+            timeout=_WAIT_SECONDS,
+            isolation_level=None,
+        )
+        connection.execute("PRAGMA synchronous = EXTRA")
+        return connection
+
+    @contextmanager
+    def _begin(self, sqlite: str, isolation: str) -> Iterator[sa.Connection]:
+        try:
+            with self._engine.begin() as connection:
+                if self.file is not None:
+                    connection.exec_driver_sql(sqlite)
+                else:
+                    # Whatever the server's defaults: a writer that waited sees the last commit,
+                    # a dead host frees the lock, and a commit is on disk when it returns.
+                    connection.exec_driver_sql(f"SET TRANSACTION ISOLATION LEVEL {isolation}")
+                    connection.exec_driver_sql(
+                        f"SELECT set_config('lock_timeout', '{_WAIT_SECONDS}s', true), "
+                        "set_config('idle_in_transaction_session_timeout', '30min', true), "
+                        "set_config('synchronous_commit', "
+                        "replace(current_setting('synchronous_commit'), 'off', 'on'), true)"
+                    )
+                yield connection
+        except DBAPIError as error:
+            raise self._explain(error) from None
+
+    def _explain(self, error: DBAPIError) -> LedgerError:
+        cause = (str(error.orig).strip().splitlines() or ["no reason given"])[0]
+        if self._password:
+            cause = cause.replace(self._password, "***")
+        state = getattr(error.orig, "sqlstate", None) or getattr(error.orig, "pgcode", None) or ""
+        signs = ("malformed", "not a database", "no such table", "no such column", "decode")
+        if (
+            state[:2] in ("23", "XX")
+            or state in ("42P01", "42703")
+            or any(sign in cause for sign in signs)
+        ):
+            return LedgerDamagedError(
+                f"the ledger at {self.name} is damaged: {cause}. Restore a backup, or point "
+                "ledger.url at an empty database, and then run `dp-gate recover`."
+            )
+        return LedgerUnreachableError(f"cannot use the ledger at {self.name}: {cause}")
+
+    def _missing(self) -> LedgerMissingError:
+        return LedgerMissingError(
+            f"there is no ledger at {self.name}. For a new project, run `dp-gate init`; for a "
+            "lost ledger, restore a backup and run `dp-gate recover`."
+        )
+
+    def _require_format(self, connection: sa.Connection) -> None:
+        if not self.holds_ledger(connection):
+            raise self._missing()
+        query = f"SELECT version_num FROM {schema.VERSION_TABLE}"
+        found = connection.exec_driver_sql(query).scalar()
+        if found is None:
+            raise LedgerDamagedError(f"the ledger at {self.name} has lost its format version")
+        if found != str(schema.FORMAT):
+            raise LedgerError(
+                f"the ledger at {self.name} has format {found}, and this dp-gate reads formats "
+                f"up to {schema.FORMAT}. Install a newer dp-gate."
+            )
+
+
+def _postgres_engine(url: sa.URL) -> sa.Engine:
+    if url.drivername == "postgresql":
+        url = url.set(drivername="postgresql+psycopg")
+    patience = {"connect_timeout": "10", "keepalives_idle": "30", "tcp_user_timeout": "120000"}
+    try:
+        return sa.create_engine(
+            url.set(query=patience | dict(url.query)), poolclass=NullPool, hide_parameters=True
+        )
+    except ImportError:
+        raise MissingExtraError.naming("postgres", "A PostgreSQL ledger") from None
+    except ArgumentError:
+        raise PolicyError(f"ledger.url names the unknown driver {url.drivername}") from None

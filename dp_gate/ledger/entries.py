@@ -1,0 +1,253 @@
+"""What can be written in the ledger. A stored field never changes its meaning.
+
+Entries name a dataset by its ``id``, the name under which it was first recorded, so that
+renaming it changes nothing.
+"""
+
+from dataclasses import dataclass
+from datetime import date, datetime
+from typing import Annotated, Any, Generic, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
+
+from dp_gate.accounting.budget import Price, Reading, Terms
+from dp_gate.accounting.mechanisms import Mechanism, from_stored
+from dp_gate.days import Window
+
+
+class Part(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", ser_json_inf_nan="strings", defer_build=True
+    )
+
+
+class _Body(Part):
+    v: Literal[1] = 1
+
+
+class Init(_Body):
+    kind: Literal["init"] = "init"
+    ledger_id: str
+
+
+class PolicyChange(_Body):
+    """The datasets, by id, and the models that come into force. None removes one."""
+
+    kind: Literal["policy"] = "policy"
+    names: dict[str, str]
+    datasets: dict[str, dict[str, Any] | None]
+    models: dict[str, dict[str, Any] | None]
+    changes: list[str]
+    reason: str | None = None
+    approver: str | None = None
+
+
+class Override(_Body):
+    """A larger budget for cohorts that were charged under a smaller one."""
+
+    kind: Literal["override"] = "override"
+    dataset: str
+    cohorts: list[Window]
+    epsilon: float
+    delta: float
+    reason: str
+    approver: str
+
+
+class Charge(Part):
+    """What one release takes from one dataset."""
+
+    dataset: str
+    segment: str | None
+    """None charges every segment."""
+    cohorts: list[Window]
+    reach: list[Window]
+    """The days whose records the release may read. Their reset waits for it."""
+    terms: Terms
+    """For those of the cohorts that are charged here for the first time."""
+    price: Price
+    after: Reading
+    """The dataset's composed spend with this charge in it."""
+
+
+class Release(_Body):
+    """One attempt. Its position in the ledger is its number."""
+
+    kind: Literal["release"] = "release"
+    model: str
+    day: date
+    segment: str | None = None
+    mechanisms: dict[str, dict[str, Any]]
+    charges: list[Charge]
+    rows: Literal["handed_out", "listed", "unseen", "imported"]
+    """Only a release whose rows were handed out has a grant; the others are over at once."""
+    declared: bool = False
+    """Neither the rows nor a scan of that day was seen."""
+    mode: Literal["enforce", "observe"] = "enforce"
+    would_refuse: str | None = None
+    dropped: dict[str, int] = Field(default_factory=dict)
+    """Exact counts of violations that were left out, for operators only."""
+    max_grad_norm: float | None = None
+    context: dict[str, str] = Field(default_factory=dict)
+    """What the caller said about the run, such as its ``run_url``."""
+
+    def parsed(self) -> dict[str, Mechanism]:
+        return {name: from_stored(stored) for name, stored in self.mechanisms.items()}
+
+
+class Refusal(_Body):
+    kind: Literal["refusal"] = "refusal"
+    model: str
+    day: date
+    segment: str | None = None
+    reason: str
+    message: str
+    standing: dict[str, Reading]
+    """Each dataset's composed spend, which the refusal leaves as it was."""
+    decision: dict[str, Any]
+    context: dict[str, str] = Field(default_factory=dict)
+
+
+class Start(_Body):
+    """A grant has handed out rows. An ``amendment`` restates the facts for a later mechanism."""
+
+    kind: Literal["start", "amendment"] = "start"
+    release: int
+    private: bool = True
+    parent: int | None = None
+    public_weights: str | None = None
+    root: int
+    """The cold start that the release descends from; itself, if it has no parent."""
+    root_day: date
+
+
+class End(_Body):
+    kind: Literal["end"] = "end"
+    release: int
+    outcome: Literal["published", "finished", "failed", "lapsed", "void"]
+    sha256: str | None = None
+    reason: str | None = None
+    results: dict[str, Any] = Field(default_factory=dict)
+
+
+class BlockInfo(Part):
+    """A stored block of pseudonyms, whose labels lie between ``low`` and ``high``."""
+
+    records: int
+    low: int
+    high: int
+    sha256: str
+
+
+class Binding(_Body):
+    """Pseudonyms that were given a label, such as their cohort, for good."""
+
+    kind: Literal["binding"] = "binding"
+    dataset: str
+    register_name: str
+    blocks: list[BlockInfo]
+    latest_day: date | None = None
+
+
+class Scan(_Body):
+    """What one source held. Counts are exact, and for operators only."""
+
+    kind: Literal["scan"] = "scan"
+    dataset: str
+    source: str
+    day: date
+    location: str
+    expiry: Literal["deleted", "excluded"]
+    problem: str | None = None
+    """Why the scan is no evidence."""
+    rows: int = 0
+    present: list[Window] = Field(default_factory=list)
+    """The cohorts that have a record in the source, by date or by id."""
+    undated: int = 0
+    future: int = 0
+    erased: int = 0
+    erasure: int = 0
+    """The position of the last erasure that the scan took into account."""
+
+
+class Reset(_Body):
+    kind: Literal["reset"] = "reset"
+    dataset: str
+    day: date
+    cohorts: list[Window]
+    closed: list[Window]
+    """The days whose spend leaves the live total: the cohorts, unless their units stay."""
+    evidence: dict[str, int]
+    """The position of each source's scan."""
+    after: Reading
+
+
+class Erasure(_Body):
+    kind: Literal["erasure"] = "erasure"
+    dataset: str
+    of: Literal["records", "units"]
+    count: int
+    reason: str | None = None
+
+
+class Gap(_Body):
+    """The entries between ``kept`` and this one are lost. Their positions are not used again."""
+
+    kind: Literal["gap"] = "gap"
+    kept: int
+    heads: list[str]
+    reason: str
+    approver: str
+
+
+class Exhaustion(_Body):
+    """Cohorts that were live during a gap."""
+
+    kind: Literal["exhaustion"] = "exhaustion"
+    dataset: str
+    cohorts: list[Window]
+    through: date
+    terms: Terms
+    unbounded: bool
+
+
+class Note(_Body):
+    """A fact that changes no spend: a withdrawal, a derived file, an audit, a report."""
+
+    kind: Literal["note"] = "note"
+    topic: str
+    release: int | None = None
+    data: dict[str, Any] = Field(default_factory=dict)
+
+
+Body = (
+    Init
+    | PolicyChange
+    | Override
+    | Release
+    | Refusal
+    | Start
+    | End
+    | Binding
+    | Scan
+    | Reset
+    | Erasure
+    | Gap
+    | Exhaustion
+    | Note
+)
+BODIES: TypeAdapter[Body] = TypeAdapter(Annotated[Body, Field(discriminator="kind")])
+
+B_co = TypeVar("B_co", bound=Body, covariant=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry(Generic[B_co]):
+    seq: int
+    at: datetime
+    actor: str
+    body: B_co
+
+
+def kinds_of(body: type[Part]) -> tuple[str, ...]:
+    return tuple(body.model_fields["kind"].annotation.__args__)  # type: ignore[union-attr]

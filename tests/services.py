@@ -1,0 +1,106 @@
+"""Real programs for the tests. Where one is not installed its tests are skipped, except in CI."""
+
+import glob
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+import uuid
+from pathlib import Path
+
+import pytest
+
+os.environ["DAGSTER_DISABLE_TELEMETRY"] = "1"
+
+
+def _require(path, name):
+    if path:
+        return path
+    if os.environ.get("DP_GATE_REQUIRE_SERVICES"):
+        pytest.fail(f"{name} is not installed")
+    return pytest.skip(f"{name} is not installed")
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class Postgres:
+    """A throwaway server on loopback."""
+
+    password = "pg-s3cret"
+
+    def __init__(self):
+        debian = sorted(glob.glob("/usr/lib/postgresql/*/bin/pg_ctl"))
+        control = _require(shutil.which("pg_ctl") or next(reversed(debian), None), "PostgreSQL")
+        self._bin = Path(control).resolve().parent
+        self._user = "postgres" if os.geteuid() == 0 else None  # it will not run as root
+        self._folder = Path(tempfile.mkdtemp(prefix="dp-gate-postgres-"))
+        self.port = free_port()
+        (self._folder / "password").write_text(self.password)
+        if self._user:
+            shutil.chown(self._folder, self._user)
+            shutil.chown(self._folder / "password", self._user)
+        self._run("initdb", "-U", "gate", "-A", "password", "--pwfile=password", "-E", "UTF8", "-N")
+        self.start()
+
+    def start(self):
+        settings = f"-p {self.port} -h 127.0.0.1 -c unix_socket_directories= -c fsync=off"
+        self._run("pg_ctl", "start", "-w", "-l", "log", "-o", settings)
+
+    def stop(self):
+        """As in a crash: without a shutdown checkpoint."""
+        self._run("pg_ctl", "stop", "-w", "-m", "immediate")
+
+    def remove(self):
+        if (self._folder / "data" / "postmaster.pid").exists():
+            self.stop()
+        shutil.rmtree(self._folder)
+
+    def url(self, database):
+        return f"postgresql://gate:{self.password}@127.0.0.1:{self.port}/{database}"
+
+    def new_database(self):
+        """The URL of an empty database."""
+        import psycopg
+
+        name = f"d{uuid.uuid4().hex}"
+        with psycopg.connect(self.url("postgres"), autocommit=True) as connection:
+            connection.execute(f"CREATE DATABASE {name}")
+        return self.url(name)
+
+    def _run(self, program, *arguments):
+        command = [self._bin / program, "-D", "data", *arguments]
+        subprocess.run(
+            command, cwd=self._folder, user=self._user, check=True, stdout=subprocess.DEVNULL
+        )
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    server = Postgres()
+    yield server
+    server.remove()
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def either_url(request):
+    """Runs a test on both databases. To use it, make ``ledger_url`` return it."""
+    if request.param == "sqlite":
+        return "sqlite:///ledger.db"
+    return request.getfixturevalue("postgres").new_database()
+
+
+@pytest.fixture(scope="session")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    path = _require(shutil.which("chromium") or shutil.which("chromium-browser"), "Chromium")
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+    with sync_playwright() as playwright:
+        launched = playwright.chromium.launch(executable_path=path, args=quiet)
+        yield launched
+        launched.close()
