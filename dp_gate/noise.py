@@ -105,6 +105,10 @@ class Noise:
             if last >= size:
                 return np.concatenate(parts)
 
+    def secret_seed(self) -> int:
+        """A seed for a library's generator whose draws should not be predictable either."""
+        return int(self._words(1)[0]) % 2**63
+
     def __reduce__(self) -> NoReturn:
         raise UnsoundError("a noise generator cannot be copied: the copy would repeat its noise")
 

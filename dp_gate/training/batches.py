@@ -86,7 +86,7 @@ def encode(features: Features, rows: pd.DataFrame, dtype: torch.dtype) -> Batch:
             raise UnsoundError(
                 "features must give one entry per row in every tensor: a row that is repeated or "
                 "a list that is flattened into the batch would be clipped once per entry. To "
-                "leave a row out, give it NaN, or filter it before reserve()."
+                "leave a row out, give it NaN inputs, or filter it before reserve()."
             )
         kept = dtype if value.is_floating_point() else value.dtype
         return value.detach().to("cpu", kept).contiguous()

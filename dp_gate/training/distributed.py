@@ -80,7 +80,7 @@ def follow(grant: Follower, module: nn.Module, device: torch.device | str | None
     with torch.no_grad():
         for name, tensor in named_tensors(module):
             tensor.copy_(weights[name])
-    mark(module, grant.release)
+    mark(module, grant.release, frozen_too=False)
     return started
 
 

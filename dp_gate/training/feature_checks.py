@@ -99,8 +99,14 @@ def _accepted_guess(
 
 def _is_a_bug(errors: list[Exception]) -> bool:
     """Whether the errors would be the same whatever the values, as with a misspelt column."""
-    same = len({repr(error) for error in errors}) == 1
-    return same and isinstance(errors[0], KeyError | NameError | AttributeError | ImportError)
+    first = errors[0]
+    if len({repr(error) for error in errors}) > 1:
+        return False
+    if any(word in str(first) for word in ("'str'", "accessor", "NoneType")):
+        return False  # A column of objects was given text, but may hold dates or lists.
+    if isinstance(first, TypeError):
+        return "argument" in str(first)
+    return isinstance(first, KeyError | NameError | AttributeError | ImportError)
 
 
 def _neighbours(
@@ -115,6 +121,11 @@ def _neighbours(
     yield gapped, _joined(gapped, outliers.iloc[-1:]), every
     if not by_unit:  # Rows of one unit may draw on each other, and these could share a unit.
         yield rows, _joined(rows.iloc[-1:], rows), every + 1
+        text = rows.select_dtypes(exclude=["number", "bool", "datetime", "datetimetz"]).columns
+        if len(text):
+            known = outliers.iloc[[0, -1]].reset_index(drop=True)
+            known[text] = rows[text].iloc[:2]
+            yield rows, _joined(rows, known), every
         half = every[len(rows) // 2 :] if len(rows) > 3 else every
         yield _tidy(rows.iloc[half]), rows, half
 
@@ -153,7 +164,10 @@ def _difference(before: Batch, after: Batch) -> str | None:
     for old, new in zip(before.tensors(), after.tensors(), strict=True):
         if old.is_floating_point():
             slack = max(1e-5, 4 * torch.finfo(old.dtype).eps)
-            same = torch.allclose(old, new.to(old.dtype), rtol=slack, atol=slack, equal_nan=True)
+            # Round-off in a matrix product goes by the size of the terms, not of the result.
+            scale = old.nan_to_num(0, 0, 0).abs().amax(0).clamp(min=1)
+            close = torch.isclose(old / scale, new / scale, rtol=0, atol=slack, equal_nan=True)
+            same = bool(close.all())
         else:
             same = bool((old == new).all())
         if not same:

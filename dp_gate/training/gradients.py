@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import TypeAlias
 
 import numpy as np
@@ -31,8 +32,8 @@ class Dense:
     def dense(self) -> Tensor:
         return self.terms[:, 0] if self.terms.shape[1] == 1 else self.terms.sum(1)
 
-    def squared_norms(self) -> Tensor:
-        return _squares(self.dense())
+    def squared_norms(self, squares_of: Change) -> Tensor:
+        return squares_of(self.terms if self.terms.shape[1] == 1 else self.dense())
 
     def add_to(self, total: Tensor, weights: Tensor) -> None:
         total.view(-1).addmv_(self.dense().flatten(1).T, weights)
@@ -54,10 +55,10 @@ class Outer:
     def dense(self) -> Tensor:
         return self.backprops.mT @ self.inputs
 
-    def squared_norms(self) -> Tensor:
+    def squared_norms(self, squares_of: Change) -> Tensor:
         _, terms, fan_out = self.backprops.shape
         if terms == 1:
-            return _squares(self.backprops) * _squares(self.inputs)
+            return squares_of(self.backprops) * squares_of(self.inputs)
         if 4 * terms * terms > fan_out * self.inputs.shape[2]:
             squares = _squares(self.dense())
         else:
@@ -89,10 +90,10 @@ class Lookup:
     def dense(self) -> Tensor:
         return self._added_up(self.ids, self.table_rows)
 
-    def squared_norms(self) -> Tensor:
+    def squared_norms(self, squares_of: Change) -> Tensor:
         terms = self.ids.shape[1]
         if terms == 1:
-            return _squares(self.backprops)
+            return squares_of(self.backprops)
         # The gradients of an id that a unit repeats add up before they are squared.
         ordered, order = self.ids.sort(dim=1)
         ranks = (ordered.diff(dim=1, prepend=ordered[:, :1]) != 0).cumsum(1)
@@ -144,7 +145,9 @@ class Gradients:
         self.parts = parts
 
     def norms(self) -> Tensor:
-        return torch.stack([part.squared_norms() for part in self.parts.values()]).sum(0).sqrt()
+        squares_of = cache(_squares)  # A layer's weight and bias share their backprops.
+        squares = [part.squared_norms(squares_of) for part in self.parts.values()]
+        return sum(squares[1:], squares[0]).sqrt()
 
     def add_weighted(self, totals: Mapping[nn.Parameter, Tensor], weights: Tensor) -> None:
         for parameter, part in self.parts.items():

@@ -23,7 +23,13 @@ from dp_gate.training.batches import Batch, Features, Loss, Units
 from dp_gate.training.gradients import zero_totals
 from dp_gate.training.guard import on_private_rows
 from dp_gate.training.module_checks import Objective
-from dp_gate.training.optimizer import MeteredOptimizer, apply, check_optimizer, trainable
+from dp_gate.training.optimizer import (
+    MeteredOptimizer,
+    apply,
+    check_optimizer,
+    own_torch_seed,
+    trainable,
+)
 from dp_gate.training.recorder import Recorder
 from dp_gate.training.start import Recipe, Started, start
 from dp_gate.training.weights import M
@@ -76,7 +82,7 @@ def fit(
     Raises:
         UnsoundError: A check failed. If the grant had not started, it is void and cost nothing.
     """
-    noise = noise or Noise()
+    noise = Noise() if noise is None else noise
     objective = Objective(loss)
     shared = distributed.is_shared(grant)
     if isinstance(grant, distributed.Follower):
@@ -117,13 +123,13 @@ def fit(
         1, _FLOATS_PER_PHYSICAL_BATCH // max(1, started.floats_per_row)
     )
 
+    place = trainable(module)[0].device
+
     def train() -> None:
-        place = trainable(module)[0].device
         table = _near(started, place)
         units = Units(0 if table is None else len(table), started.units)
         for _ in _counted(steps, progress):
-            sample = noise.poisson_sample(units.count, rate=started.settings.mechanism.sample_rate)
-            for part in units.split(sample, max_rows):
+            for part in units.split(metered.sample(units.count), max_rows):
                 assert table is not None
                 batch = table.take(part.rows).to(place)
                 gradients = recorder.record(len(batch), partial(objective.total, module, batch))
@@ -133,7 +139,8 @@ def fit(
                 scheduler.step()
 
     try:
-        on_private_rows("training", train)
+        with own_torch_seed(place):
+            on_private_rows("training", train)
     finally:
         recorder.cleanup()
         metered.release()

@@ -16,7 +16,7 @@ from torch.nn.modules.dropout import _DropoutNd
 from dp_gate.errors import DpGateError, UnsoundError
 from dp_gate.training.batches import Batch, Loss
 from dp_gate.training.gradients import Gradients, zero_totals
-from dp_gate.training.optimizer import trainable
+from dp_gate.training.optimizer import own_torch_seed, seed_torch, trainable
 from dp_gate.training.recorder import Recorder
 from dp_gate.training.weights import Snapshot, named_tensors, to_bytes
 
@@ -40,8 +40,12 @@ class Objective:
 
     def total(self, module: nn.Module, batch: Batch) -> Tensor:
         """The sum of the rows' losses."""
-        losses: object = self.loss(batch.through(module), batch.targets)
-        rows = len(batch)
+        outputs, rows = batch.through(module), len(batch)
+        if isinstance(outputs, Tensor) and outputs.shape[:1] == (rows,) and outputs.isnan().any():
+            # BCELoss raises on NaN. A row that is filled in has no gradient, as it should.
+            spoilt = outputs.isnan().reshape(rows, -1).any(1).nonzero()[:, 0]
+            outputs = outputs.index_fill(0, spoilt, 0.5)
+        losses: object = self.loss(outputs, batch.targets)
         if self.reduction != "none":
             if not isinstance(losses, Tensor) or losses.numel() != 1:
                 raise UnsoundError("criterion must give one number for the batch")
@@ -113,10 +117,10 @@ def check_gradients(
     """Try a copy of ``module`` on rows like ``encoded``. Return the floats that a row takes up."""
     to_bytes(module)
     device = trainable(module)[0].device
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+    with own_torch_seed(device):
         # A ReLU that round-off tips over can fail one trial, but not two with different weights.
         for seed in (0, 1):
-            _seed(seed, device)
+            seed_torch(0, device)
             rows = _trial_rows(encoded, real_values).to(device)
             trial = _Trial(module, objective, batch_first, seed)
             problem = trial.problem(rows, max_grad_norm)
@@ -142,12 +146,6 @@ def on_public_rows(what: str, call: Callable[[], int]) -> int:
         ) from error
 
 
-def _seed(seed: int, device: torch.device) -> None:
-    torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
-        torch.cuda.default_generators[device.index].manual_seed(seed)
-
-
 def _trial_rows(encoded: Batch, real_values: bool) -> Batch:
     """Twice ``_ROWS`` rows that differ from each other and have gradients."""
     rows = encoded.take(np.arange(2 * _ROWS) * max(1, len(encoded) // (2 * _ROWS)) % len(encoded))
@@ -160,7 +158,11 @@ def _trial_rows(encoded: Batch, real_values: bool) -> Batch:
         return (order % 2).to(tensor.dtype)
 
     def values(tensor: Tensor) -> Tensor:
-        return torch.rand_like(tensor) if tensor.is_floating_point() else bits(tensor)
+        if not tensor.is_floating_point():
+            return bits(tensor)
+        drawn = 0.1 + 0.6 * torch.rand_like(tensor)
+        drawn[-2], drawn[-1] = 0.01, 0.99  # Outliers, which only the larger batches hold.
+        return drawn
 
     return Batch(rows.map(values).inputs, rows.map(bits).targets)
 
@@ -175,6 +177,8 @@ class _Trial:
             for parameter in self._parameters:
                 if not parameter.any():  # It would hide the gradients of all layers before it.
                     parameter.normal_(std=0.02)
+                elif seed:
+                    parameter.mul_(1 + 0.1 * torch.randn_like(parameter))
         coarse = self._parameters[0].is_cuda or self._parameters[0].element_size() < 4
         self._slack = 2e-2 if coarse else 1e-3
         self.recorder = Recorder(self._module, batch_first=batch_first)
@@ -214,10 +218,13 @@ class _Trial:
         moved = (self._clipped(after, bound) - self._clipped(before, bound)).norm()
         if moved > bound * (1 + self._slack) or not self._agree(before, after, _ROWS):
             return _MIXES_ROWS
-        return None if self._agree(before, self._gradients(rows), _ROWS) else _MIXES_ROWS
+        for other in (rows, rows.take(few[:2])):
+            if not self._agree(before, self._gradients(other), min(len(other), _ROWS)):
+                return _MIXES_ROWS
+        return None
 
     def _total(self, batch: Batch) -> Tensor:
-        _seed(self._seed, self._parameters[0].device)
+        seed_torch(self._seed, self._parameters[0].device)
         return self._objective.total(self._module, batch.map(torch.clone))
 
     def _gradients(self, batch: Batch) -> Gradients:
@@ -267,7 +274,7 @@ class _Trial:
         def steady() -> bool:
             device = self._parameters[0].device
             state = torch.cuda.get_rng_state if device.type == "cuda" else torch.get_rng_state
-            _seed(self._seed, device)
+            seed_torch(self._seed, device)
             untouched = state()
             self._total(batch)
             return torch.equal(untouched, state())

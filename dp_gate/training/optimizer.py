@@ -1,6 +1,7 @@
 """Opacus's optimizer, held to the mechanism that a grant was charged for."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -32,6 +33,20 @@ def trainable(module: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in module.parameters() if parameter.requires_grad]
 
 
+def seed_torch(seed: int, device: torch.device) -> None:
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+
+
+def own_torch_seed(device: torch.device) -> AbstractContextManager[None]:
+    """Put torch's generators back as they were when the block ends."""
+    forked: AbstractContextManager[None] = torch.random.fork_rng(
+        [device] if device.type == "cuda" else []
+    )
+    return forked
+
+
 def check_optimizer(optimizer: object, module: nn.Module) -> None:
     if not isinstance(optimizer, Optimizer) or isinstance(optimizer, DPOptimizer):
         raise UnsoundError(
@@ -54,7 +69,8 @@ def check_optimizer(optimizer: object, module: nn.Module) -> None:
 def apply(optimizer: Optimizer, gradients: dict[nn.Parameter, Tensor]) -> None:
     """Give each parameter its gradient, in the form that ``optimizer`` takes."""
     for parameter, gradient in gradients.items():
-        gradient = gradient.to(parameter.dtype)
+        if gradient.dtype != parameter.dtype or not parameter.is_contiguous():
+            gradient = torch.empty_like(parameter).copy_(gradient)
         parameter.grad = gradient.to_sparse(1) if isinstance(optimizer, SparseAdam) else gradient
 
 
@@ -92,6 +108,13 @@ class MeteredOptimizer(DPOptimizer):  # type: ignore[misc]
     @property
     def steps_left(self) -> int:
         return self._settings.mechanism.steps - self._steps
+
+    def sample(self, units: int) -> Indices:
+        """The next step's Poisson sample."""
+        # Dropout's masks go by position in the batch. Were they known, adding one row would
+        # change the gradients of all rows after it.
+        seed_torch(self._noise.secret_seed(), self._sum.device)
+        return self._noise.poisson_sample(units, rate=self._settings.mechanism.sample_rate)
 
     def accumulate(self, gradients: Gradients, sizes: Indices | None) -> None:
         """Clip a physical batch of whole units, and add it to this step's sum."""

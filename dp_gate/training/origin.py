@@ -70,7 +70,7 @@ def _draw_afresh(first: nn.Module, given: nn.Module) -> list[str]:
         redrawn = not new.isnan().any() if new.is_floating_point() else writes > 0
         frozen = isinstance(old, nn.Parameter) and not old.requires_grad
         on_purpose = frozen or old._version > max(writes, 1) or old.grad is not None
-        if redrawn and not on_purpose:
+        if redrawn and not on_purpose and _alike(old, new):
             continue
         if _is_blank(old):
             new.copy_(old)
@@ -88,6 +88,14 @@ def _reset(layer: nn.Module, done: set[nn.Module]) -> None:
     reset = getattr(layer, "reset_parameters", None) or getattr(layer, "_reset_parameters", None)
     if reset is not None:
         reset()
+
+
+def _alike(old: Tensor, new: Tensor) -> bool:
+    """Whether both could be draws of one scheme. Long draws never differ twofold in size."""
+    if old.numel() < 128:
+        return True
+    old_size, new_size = float(old.double().norm()), float(new.double().norm())
+    return new_size / 2 <= old_size <= new_size * 2
 
 
 def _is_blank(tensor: Tensor) -> bool:

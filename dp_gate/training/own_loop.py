@@ -52,8 +52,7 @@ class LoopOptimizer(MeteredOptimizer):
                 "the sampling changed: a batch was drawn and no step was taken on it. Choosing "
                 "among batches is not the Poisson sampling that was charged; step on every one."
             )
-        rate = self._settings.mechanism.sample_rate
-        part = self._units.whole(self._noise.poisson_sample(self._units.count, rate=rate))
+        part = self._units.whole(self.sample(self._units.count))
         table, batch = self._started.table, self._started.blank
         if table is not None and len(part.rows):
             batch = table.take(part.rows)
@@ -100,6 +99,7 @@ class LoopOptimizer(MeteredOptimizer):
 
     def _unhook(self) -> None:
         self._recorder.cleanup()
+        self._module.zero_grad()  # After backward() and before step(), they have had no noise.
         for handle in self._handles:
             handle.remove()
 
@@ -183,7 +183,7 @@ def make_private(
 
     The other arguments are those of ``fit``. Batches arrive on the module's device.
     """
-    noise = noise or Noise()
+    noise = Noise() if noise is None else noise
     reduction: Any = loss_reduction or getattr(criterion, "reduction", "mean")
 
     def rehearse(_: nn.Module) -> None:

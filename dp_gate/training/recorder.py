@@ -1,5 +1,6 @@
 """Opacus's per-sample hooks, with a fast path that needs one backward pass."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -84,12 +85,12 @@ class Hook:
 class Recorder(GradSampleHooks):  # type: ignore[misc]
     """Collects each row's gradient. None is ever stored on the module or its parameters."""
 
-    def __init__(self, module: nn.Module, *, batch_first: bool = True, fast: bool = True) -> None:
+    def __init__(self, module: nn.Module, *, batch_first: bool) -> None:
         self.rows: int | None = None
         """The rows of the batch that is going through the module. None for any other input."""
         self.slow_layers: list[str] = []
-        self._samplers = _FAST if fast else {}
         self._names = {layer: name or "the module" for name, layer in module.named_modules()}
+        self._functorch: dict[nn.Module, nn.Module] = {}
         self._outputs: list[GradientEdge] | None = None
         self._seen: list[tuple[nn.Module, list[Any], Tensor]] = []
         super().__init__(module, batch_first=batch_first, loss_reduction="sum", strict=False)
@@ -99,10 +100,10 @@ class Recorder(GradSampleHooks):  # type: ignore[misc]
         for layer in dict.fromkeys(self.iterate_submodules(self._module)):
             if type(layer) in (DPRNN, DPLSTM, DPGRU):
                 continue  # Their parameters belong to the RNNLinear layers inside.
-            if type(layer) not in self._samplers:
+            if type(layer) not in _FAST:
                 self.slow_layers.append(self._describe(layer))
                 if type(layer) not in self.GRAD_SAMPLERS:
-                    prepare_layer(layer)
+                    self._functorch[layer] = self._prepared(layer)
             # First among the hooks, so that it sees the layer's own output.
             handle = layer.register_forward_hook(
                 Hook(self._on_forward), with_kwargs=True, prepend=True
@@ -126,7 +127,7 @@ class Recorder(GradSampleHooks):  # type: ignore[misc]
         uses = defaultdict(list)
         seen, self._seen = self._seen, []
         for layer, inputs, backprops in seen:
-            sampler: Sampler = self._samplers.get(type(layer)) or self._by_opacus
+            sampler: Sampler = _FAST.get(type(layer)) or self._by_opacus
             for parameter, gradient in sampler(
                 layer, inputs, backprops if scale == 1 else backprops * scale
             ):
@@ -137,10 +138,18 @@ class Recorder(GradSampleHooks):  # type: ignore[misc]
     def forget(self) -> None:
         self._seen = []
 
+    def _prepared(self, layer: nn.Module) -> nn.Module:
+        """A twin with the same parameters, as what Opacus attaches to it cannot be pickled."""
+        twin = copy.copy(layer)
+        prepare_layer(twin)
+        return twin
+
     def _by_opacus(self, layer: nn.Module, inputs: list[Any], backprops: Tensor) -> Found:
-        sampler = self.GRAD_SAMPLERS.get(type(layer), ft_compute_per_sample_gradient)
         with torch.no_grad():
-            samples = sampler(layer, inputs, backprops)
+            if layer in self._functorch:
+                samples = ft_compute_per_sample_gradient(self._functorch[layer], inputs, backprops)
+            else:
+                samples = self.GRAD_SAMPLERS[type(layer)](layer, inputs, backprops)
         for parameter, sample in samples.items():
             sample = sample.to(backprops.dtype).reshape(len(backprops), 1, *parameter.shape or [1])
             yield parameter, Dense(sample)

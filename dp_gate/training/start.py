@@ -129,6 +129,8 @@ def start(
     try:
         if not isinstance(mechanism, DpSgd):
             raise UnsoundError(f"the grant is for {describe(mechanism)}, not for DP-SGD")
+        if not isinstance(noise, Noise):
+            raise InputError("noise must be left out, or be Noise.seeded_for_tests(seed) in a test")
         check_layers(module, recipe.objective)
         first, origin = first_weights(grant, module, warm_start, public_weights)
         first.to(device or trainable(module)[0].device)
@@ -157,7 +159,7 @@ def start(
         weights = dict(named_tensors(first))
         for name, tensor in named_tensors(module):
             tensor.copy_(weights[name])
-    mark(module, grant.release)
+    mark(module, grant.release, frozen_too=origin.parent is not None)
 
     table, dtype = None, trainable(module)[0].dtype
     if len(run.rows):

@@ -11,8 +11,6 @@ import pyarrow as pa
 from pandas.api import types
 
 ROWS = 12
-TEXT = "synthetic"
-"""What made-up text starts with."""
 
 _START = datetime(2020, 1, 6, tzinfo=UTC)
 
@@ -62,7 +60,7 @@ def _column(dtype: Any, numbers: Sequence[int], style: str, place: int) -> "pd.S
     elif style == "dates":
         values = [str(_START.date() + timedelta(days=number)) for number in numbers]
     else:
-        values = [f"{TEXT}-{place}-{number}" for number in numbers]
+        values = [f"synthetic-{place}-{number}" for number in numbers]
     try:
         return pd.Series(values, dtype=dtype)
     except (TypeError, ValueError, pa.ArrowException):

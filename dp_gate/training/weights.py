@@ -40,13 +40,15 @@ def load(module: M, model: StoredModel | str | PathLike[str]) -> M:
             "Use the module that it was trained as, or start cold."
         )
     module.load_state_dict(state)
-    mark(module, stored.receipt.release)
+    mark(module, stored.receipt.release, frozen_too=True)
     return module.eval()
 
 
-def mark(module: nn.Module, release: int) -> None:
+def mark(module: nn.Module, release: int, *, frozen_too: bool) -> None:
+    """Layers that the release leaves as they were stay free for use in other models."""
     for layer in module.modules():
-        setattr(layer, RELEASE_MARK, release)
+        if any(frozen_too or p.requires_grad for p in layer.parameters(recurse=False)):
+            setattr(layer, RELEASE_MARK, release)
 
 
 def named_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
