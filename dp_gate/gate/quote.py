@@ -3,12 +3,14 @@
 Everything here rests on public facts alone: the policy, the day and the spend so far.
 """
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import date
+from typing import Literal
 
 from dp_gate import days
-from dp_gate.accounting.budget import Price, Reading, Spend, Terms
+from dp_gate.accounting.budget import Price, Reading, Spend, Terms, to_units
 from dp_gate.accounting.mechanisms import Mechanism
 from dp_gate.days import Window, shift
 from dp_gate.errors import InputError
@@ -57,6 +59,20 @@ class _Scope:
     spends: Touched
 
 
+@dataclass(frozen=True, kw_only=True)
+class Levy:
+    """A bill before its figures are worked out, which is all that a forecast needs."""
+
+    scope: _Scope
+    price: Price
+    reach: list[Window]
+    trimmed: list[Window]
+    paying: Touched
+    """The spends that it adds to: the books' own, or new ones that are not stored yet."""
+    short: Touched
+    """Those of them that cannot afford it."""
+
+
 def windows(policy: Policy, name: str, day: date) -> dict[str, Window]:
     """A model's window in each of its datasets that has begun, cut at the dataset's first day."""
     model = policy.model(name)
@@ -73,22 +89,38 @@ def windows(policy: Policy, name: str, day: date) -> dict[str, Window]:
 
 def quote(books: Books, policy: Policy, request: Request, *, everything: bool = False) -> Quote:
     """With ``everything``, retired cohorts are charged too, since their records may be used."""
+    mechanisms, levies = assess(books, policy, request, everything=everything)
+    model = policy.models[request.model]
+    return Quote(mechanisms=mechanisms, bills=[_bill(request, model, levy) for levy in levies])
+
+
+def assess(
+    books: Books, policy: Policy, request: Request, *, everything: bool = False
+) -> tuple[Mapping[str, Mechanism], list[Levy]]:
+    """The decisions behind :func:`quote`: what runs, which cohorts pay, and which cannot."""
     scopes = [
         _scope(books, policy, request, name, window, everything)
         for name, window in windows(policy, request.model, request.day).items()
     ]
     model = policy.models[request.model]
     mechanisms = request.mechanisms or model.mechanisms(_auto(request, model, scopes))
-    bills = [_bill(request, model, mechanisms, scope) for scope in scopes]
+    levies = [_levy(request, model, mechanisms, scope) for scope in scopes]
     # A union goes ahead without a dataset of which nothing is left to train on.
-    return Quote(mechanisms=mechanisms, bills=[b for b in bills if b.charge.cohorts] or bills)
+    return mechanisms, [levy for levy in levies if levy.reach] or levies
 
 
 def payers(dataset: Dataset, reach: list[Window]) -> list[Window]:
     """The cohorts under which the spend of these days is kept."""
     if dataset.renewal in ("record", "rotation"):
         return reach
-    return days.runs({dataset.payer(day).first for day in days.each(reach)})
+    firsts = set()
+    for window in reach:
+        payer = dataset.payer(window.first)
+        firsts.add(payer.first)
+        while payer.last < window.last:
+            payer = dataset.payer(shift(payer.last, 1))
+            firsts.add(payer.first)
+    return days.runs(firsts)
 
 
 def spends_of(
@@ -163,38 +195,68 @@ def _auto(request: Request, model: Model, scopes: list[_Scope]) -> float:
     return min(max(noises), model.max_noise_multiplier or schedule.MAX_NOISE)
 
 
-def _bill(
+def _levy(
     request: Request, model: Model, mechanisms: Mapping[str, Mechanism], scope: _Scope
-) -> Bill:
-    dataset, reach = scope.dataset, scope.reach
-    orders = {spend.terms.order for _, _, spend in scope.spends}
-    price = Price.of(list(mechanisms.values()), orders)
-    pairs = [(s, c, spend, spend.plus(request.model, price)) for s, c, spend in scope.spends]
-    short = [pair for pair in pairs if _limit(pair[3], request.model, model)]
+) -> Levy:
+    reach, paying = scope.reach, scope.spends
+    price = Price.of(list(mechanisms.values()), {spend.terms.order for _, _, spend in paying})
+    short = _short(paying, request.model, model, price)
     trimmed: list[Window] = []
     if short and model.on_exhausted == "trim" and request.rows == "handed_out":
-        broke = {cohort for _, cohort, _, _ in short}
-        gone = days.runs(d for d in days.each(reach) if dataset.payer(d).first in broke)
+        broke = {cohort for _, cohort, _ in short}
+        gone = days.runs(d for d in days.each(reach) if scope.dataset.payer(d).first in broke)
         kept = [part for window in reach for part in days.without(window, gone)]
         if days.overlap(kept, [scope.window]):
             reach, trimmed, short = kept, gone, []
-            pairs = [pair for pair in pairs if pair[1] not in broke]
+            paying = [found for found in paying if found[1] not in broke]
+    return Levy(scope=scope, price=price, reach=reach, trimmed=trimmed, paying=paying, short=short)
+
+
+def _short(paying: Touched, name: str, model: Model, price: Price) -> Touched:
+    short, terms = [], None
+    for found in paying:
+        spend = found[2]
+        if spend.terms is not terms:
+            terms = spend.terms
+            renyi, delta, own = _clear_of_limits(terms, model.share or 1.0)
+        spent, cost = spend.renyi_by_model, price.renyi[spend.terms.order]
+        clear = (
+            sum(spent.values()) + cost <= renyi
+            and spend.delta_units + price.delta <= delta
+            and spent.get(name, 0) + cost <= own
+        )
+        if not clear and _limit(spend.plus(name, price), name, model):
+            short.append(found)
+    return short
+
+
+@functools.lru_cache(maxsize=1024)
+def _clear_of_limits(terms: Terms, share: float) -> tuple[int, int, int]:
+    """Totals, in units, up to which a cohort fits whatever :func:`_limit` rounds."""
+    renyi = terms.capacity - 1e-9 * (terms.epsilon + abs(terms.capacity))
+    return to_units(renyi), to_units(terms.delta_capacity * (1 - 1e-9)), to_units(renyi * share)
+
+
+def _bill(request: Request, model: Model, levy: Levy) -> Bill:
+    scope, name = levy.scope, request.model
+    paid = [(segment, cohort, s.plus(name, levy.price)) for segment, cohort, s in levy.paying]
     charge = Charge(
         dataset=scope.state.id,
         segment=scope.segment,
-        cohorts=payers(dataset, reach),
-        reach=reach,
+        cohorts=payers(scope.dataset, levy.reach),
+        reach=levy.reach,
         terms=scope.fresh,
-        price=price,
-        after=reading_after(scope.state, dataset, [(s, c, after) for s, c, _, after in pairs]),
+        price=levy.price,
+        after=reading_after(scope.state, scope.dataset, paid),
     )
     shortfall = None
-    if short:
-        segment, cohort, before, after = max(short, key=lambda pair: pair[3].used)
+    if levy.short:
+        segment, cohort, before = max(levy.short, key=lambda f: f[2].plus(name, levy.price).used)
+        after = before.plus(name, levy.price)
         budget = before.terms.epsilon, before.terms.delta
         shortfall = Shortfall(
             dataset=scope.state.name,
-            limit=_limit(after, request.model, model),  # type: ignore[arg-type]
+            limit=_limit(after, name, model) or "budget",
             spent=Reading.of([(segment, cohort, before)], *budget),
             would_reach=Reading.of([(segment, cohort, after)], *budget),
         )
@@ -202,12 +264,12 @@ def _bill(
         dataset=scope.state.name,
         window=scope.window,
         charge=charge,
-        trimmed=trimmed,
+        trimmed=levy.trimmed,
         shortfall=shortfall,
     )
 
 
-def _limit(after: Spend, name: str, model: Model) -> str | None:
+def _limit(after: Spend, name: str, model: Model) -> Literal["budget", "delta", "share"] | None:
     """The limit that a cohort would pass, if any."""
     if not after.fits:
         return "budget" if after.rho > after.terms.capacity or not after.delta_units else "delta"

@@ -3,10 +3,11 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from datetime import date
 
 from dp_gate.accounting import renyi
-from dp_gate.accounting.budget import Spend, Terms
+from dp_gate.accounting.budget import Spend, Terms, from_units, to_units
 from dp_gate.days import Window, shift
 from dp_gate.policy.datasets import Dataset
 from dp_gate.policy.models import Model
@@ -15,6 +16,7 @@ MAX_NOISE = 10_000.0
 """Where even this much noise does not fit, none is said to."""
 
 _ROOM = 1 - 1e-9  # searches use the closed form, and the charge may be a few bits above it
+_SLACK = 1e-12  # shares that add up to 1 may add up to a bit more in floating point
 _estimate = functools.lru_cache(maxsize=2**17)(renyi.estimate)
 
 
@@ -49,11 +51,16 @@ def releases_ahead(dataset: Dataset, model: Model, cohort: date, start: date) ->
     return math.ceil(ahead / model.every_days) * (1 + model.trials)
 
 
-def planned_releases(dataset: Dataset, model: Model) -> int:
-    """The releases of ``model`` in the life of the longest-lived cohort, with its retries."""
+def scheduled_releases(dataset: Dataset, model: Model) -> int:
+    """The releases of ``model`` in the life of the longest-lived cohort."""
     # January and July of a leap year begin the longest month, quarter and year.
     starts = [date(4000, month, 1) for month in (1, 7)]
-    scheduled = max(releases_ahead(dataset, model, cohort, date.min) for cohort in starts)
+    return max(releases_ahead(dataset, model, cohort, date.min) for cohort in starts)
+
+
+def planned_releases(dataset: Dataset, model: Model) -> int:
+    """The scheduled releases, and the retries that the reserve allows for."""
+    scheduled = scheduled_releases(dataset, model)
     return scheduled + math.ceil(round(scheduled * dataset.retry_reserve, 9))
 
 
@@ -98,15 +105,15 @@ def new_terms(dataset: Dataset, models: Mapping[str, Model]) -> Terms:
     """The terms that a cohort gets if it is first charged now."""
     if dataset.order:
         return terms_at(dataset, dataset.order)
-    return terms_at(dataset, _best_order(_Declared(dataset, tuple(models.values()))))
+    return terms_at(dataset, _best_order(_Declared(dataset, models)))
 
 
 class _Declared:
-    """A dataset with its models, as a key for the cache of orders."""
+    """A dataset with its models, as a key for caches."""
 
-    def __init__(self, dataset: Dataset, models: tuple[Model, ...]) -> None:
-        self.dataset, self.models = dataset, models
-        self._text = repr((dataset, models))
+    def __init__(self, dataset: Dataset, models: Mapping[str, Model]) -> None:
+        self.dataset, self.models = dataset, dict(models)
+        self._text = (*models, *(table.model_dump_json() for table in (dataset, *models.values())))
 
     def __hash__(self) -> int:
         return hash(self._text)
@@ -117,7 +124,7 @@ class _Declared:
 
 @functools.lru_cache(maxsize=256)
 def _best_order(declared: _Declared) -> int:
-    dataset, models = declared.dataset, declared.models
+    dataset, models = declared.dataset, list(declared.models.values())
     auto = [model for model in models if model.noise_multiplier == "auto"]
 
     def fits(noise: float) -> bool:
@@ -128,6 +135,19 @@ def _best_order(declared: _Declared) -> int:
 
     noise = (least_noise(fits) if auto else None) or MAX_NOISE
     return planned_use(dataset, models, noise)[2].order
+
+
+def steady_noise(dataset: Dataset, models: Mapping[str, Model], name: str) -> float | None:
+    """The least noise for ``name`` with which a future cohort lasts. None if there is none."""
+    return _steady_noise(_Declared(dataset, models), name)
+
+
+@functools.lru_cache(maxsize=256)
+def _steady_noise(declared: _Declared, name: str) -> float | None:
+    dataset, models = declared.dataset, declared.models
+    fresh = Spend(terms=new_terms(dataset, models))
+    counts = {other: float(planned_releases(dataset, model)) for other, model in models.items()}
+    return least_noise(functools.partial(_Outlook(models, name).lasts, fresh, counts))
 
 
 def auto_noise(
@@ -144,9 +164,7 @@ def auto_noise(
     Models on "auto" without a share get the same noise. A live cohort that cannot last at any
     noise is left to the budget decision. None means that not even a future cohort can.
     """
-    fresh = Spend(terms=new_terms(dataset, models))
-    counts = {other: float(planned_releases(dataset, model)) for other, model in models.items()}
-    noise = least_noise(functools.partial(_lasts, models, name, fresh, counts))
+    noise = steady_noise(dataset, models, name)
     if noise is None:
         return None
     starts = dict.fromkeys(models, day) | {
@@ -154,31 +172,106 @@ def auto_noise(
         for other, last in (last_days or {}).items()
         if other in models
     }
-    for cohort, spend in touched:
-        counts = {o: releases_ahead(dataset, m, cohort, starts[o]) for o, m in models.items()}
-        if starts[name] > day or not counts[name]:
-            counts[name] += 1  # this release is off the schedule: a retry or a backfill
+    outlook, reserve = _Outlook(models, name), 1 + dataset.retry_reserve
+    # The youngest cohorts have the most ahead of them, so the others seldom need a search.
+    for cohort, spend in reversed(list(touched)):
+        ahead = {o: releases_ahead(dataset, m, cohort, starts[o]) for o, m in models.items()}
+        if starts[name] > day or not ahead[name]:
+            ahead[name] += 1  # this release is off the schedule: a retry or a backfill
         # The reserve shrinks with what is left, so a retry on a cohort's last day still fits.
-        counts = {other: count * (1 + dataset.retry_reserve) for other, count in counts.items()}
-        lasts = functools.partial(_lasts, models, name, spend, counts)
-        if not lasts(noise) and lasts(MAX_NOISE):
-            noise = least_noise(lasts, noise) or noise
+        counts = {other: count * reserve for other, count in ahead.items()}
+        # A cohort that was charged before a share was declared may not have all of it left.
+        for whole_shares in (True, False):
+            if outlook.lasts(spend, counts, noise, whole_shares):
+                break
+            if outlook.lasts(spend, counts, MAX_NOISE, whole_shares):
+                fits = functools.partial(outlook.lasts, spend, counts, whole_shares=whole_shares)
+                noise = least_noise(fits, noise) or noise
+                break
     return noise
 
 
-def _lasts(
-    models: Mapping[str, Model], name: str, spend: Spend, counts: Mapping[str, float], noise: float
-) -> bool:
-    capacity = spend.terms.capacity
+class _Outlook:
+    """Whether a cohort lasts if the model ``name``, which is on "auto", takes a given noise."""
 
-    def ahead(other: str) -> float:
-        return counts[other] * release_cost(models[other], spend.terms.order, noise) / capacity
+    def __init__(self, models: Mapping[str, Model], name: str) -> None:
+        self._models, self._name = models, name
+        self._costs: dict[tuple[int, float], dict[str, float]] = {}
 
-    free = _ROOM - spend.rho / capacity
-    if (share := models[name].share) is not None:
-        return ahead(name) <= min(share * _ROOM - spend.used_by(name), free)
-    claims = (
-        ahead(other) if model.share is None else max(0, model.share - spend.used_by(other))
-        for other, model in models.items()
+    def lasts(
+        self, spend: Spend, counts: Mapping[str, float], noise: float, whole_shares: bool = True
+    ) -> bool:
+        capacity = spend.terms.capacity * _ROOM
+        costs = self._costs_at(spend.terms.order, noise)
+        total = spend.rho
+        for other, model in self._models.items():
+            ahead = counts[other] * costs[other]
+            if model.share is not None:
+                left = model.share * capacity - from_units(spend.renyi_by_model.get(other, 0))
+                if other == self._name and ahead > left:
+                    return False
+                if other != self._name:
+                    # A share is kept free whether or not the schedule says when it is spent.
+                    ahead = max(0, left if whole_shares else min(left, ahead))
+            total += ahead
+        return total <= capacity * (1 + _SLACK)
+
+    def _costs_at(self, order: int, noise: float) -> dict[str, float]:
+        if (order, noise) not in self._costs:
+            # Beside a model with a share, the other models on "auto" take what is left.
+            theirs = noise if self._models[self._name].share is None else MAX_NOISE
+            self._costs[order, noise] = {
+                other: release_cost(model, order, noise if other == self._name else theirs)
+                for other, model in self._models.items()
+            }
+        return self._costs[order, noise]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Demand:
+    """What one model asks of a future cohort."""
+
+    noise_multiplier: float
+    releases: int
+    renyi: float
+    delta_units: int
+
+
+def demands(
+    dataset: Dataset, models: Mapping[str, Model], *, reserves: bool = True
+) -> dict[str, Demand]:
+    """Each model's part of the worst future cohort's spend, at the order that the gate takes."""
+    order, found = new_terms(dataset, models).order, {}
+    for name, model in models.items():
+        noise = model.noise_multiplier
+        if noise == "auto":
+            steady = steady_noise(dataset, models, name) or MAX_NOISE
+            noise = min(steady, model.max_noise_multiplier or MAX_NOISE)
+        count = (planned_releases if reserves else scheduled_releases)(dataset, model)
+        found[name] = Demand(
+            noise_multiplier=noise,
+            releases=count,
+            renyi=count * release_cost(model, order, noise),
+            delta_units=count * sum(to_units(m.delta) for m in model.mechanisms(noise).values()),
+        )
+    return found
+
+
+def lasts(dataset: Dataset, models: Mapping[str, Model], *, reserves: bool = True) -> bool:
+    """Whether a future cohort admits every scheduled release.
+
+    With ``reserves`` it also has room for the retries, and for all of each model's ``share``.
+    """
+    terms, asked = new_terms(dataset, models), demands(dataset, models, reserves=reserves)
+    capacity = terms.capacity * _ROOM * (1 + _SLACK)
+    auto = [name for name, model in models.items() if model.noise_multiplier == "auto"]
+    kept = {
+        name: (model.share or 0) * reserves * terms.capacity * _ROOM
+        for name, model in models.items()
+    }
+    return (
+        all(steady_noise(dataset, models, name) for name in auto)
+        and sum(max(demand.renyi, kept[name]) for name, demand in asked.items()) <= capacity
+        and all(asked[name].renyi <= (m.share or 1) * capacity for name, m in models.items())
+        and from_units(sum(d.delta_units for d in asked.values())) <= terms.delta_capacity
     )
-    return sum(claims) <= free

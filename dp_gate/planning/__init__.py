@@ -1,0 +1,5 @@
+"""What a schedule can afford, and what the ledger says will happen to it."""
+
+from dp_gate.planning.outlook import Block, Forecast, forecast
+
+__all__ = ["Block", "Forecast", "forecast"]

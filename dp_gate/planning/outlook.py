@@ -1,0 +1,174 @@
+"""From the ledger and the schedule: the day of the first block, and the day on which it lifts."""
+
+import math
+from dataclasses import dataclass, replace
+from datetime import date
+
+from dp_gate.accounting.budget import Reading
+from dp_gate.days import Window, shift
+from dp_gate.errors import InputError
+from dp_gate.ledger.state import Books, DatasetState
+from dp_gate.planning.rehearsal import Rehearsal, Track
+from dp_gate.policy import Dataset, Policy, schedule
+
+LONGEST_DAYS = 3660
+"""How far past the live cohorts a forecast looks where the schedule does not repeat sooner."""
+
+_PERIOD_DAYS = {None: 0, "week": 7, "month": 31, "quarter": 92, "year": 366}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Block:
+    """A model's first run that the budget refuses, and its first after that to be admitted."""
+
+    model: str
+    segment: str | None
+    day: date
+    lifts: date | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Forecast:
+    """What happens if every model runs on schedule, none is retried, and purges are punctual.
+
+    In observe mode nothing is refused, and a block is a run that enforcing would refuse.
+    """
+
+    dataset: str
+    start: date
+    through: date
+    """The last day that was looked at."""
+    certain: bool
+    """False if no block was found, but one after ``through`` is not ruled out."""
+    observing: bool
+    blocked_now: bool
+    first_block: date | None
+    model: str | None
+    """The model that is refused on ``first_block``."""
+    lifts: date | None
+    """The day on which that model is admitted again. None if it is not."""
+    headroom_days: int | None
+    """The days from ``start`` to the first block. None if there is no block."""
+    blocks: list[Block]
+    first_trim: date | None
+    over_budget: bool
+    """Whether a live cohort is already past its budget."""
+    over_budget_ends: date | None
+    """The day on which the last such cohort is due. None if units never reset."""
+    points: list[tuple[date, Reading]]
+    """The composed spend at the end of each day."""
+
+
+def forecast(
+    books: Books,
+    policy: Policy,
+    dataset: str,
+    *,
+    start: date | None = None,
+    days: int | None = None,
+) -> Forecast:
+    """Play the schedule forward from ``start``, by default the next run that the ledger expects.
+
+    ``days`` is the number of ``points``; the dates do not depend on it. ``books`` is not changed.
+    """
+    if days is not None and not 0 <= days <= 36_600:
+        raise InputError(f"days must be from 0 to 36,600, not {days}")
+    settings = policy.dataset(dataset)
+    play = Rehearsal(books, policy, dataset)
+    own = [track for track in play.tracks if dataset in policy.models[track.model].datasets]
+    latest = max(state.latest_day or date.min for state in play.states.values())
+    start = start or _next_run(own, max(latest, settings.first_day))
+    over = _over_budget_until(play.states[dataset], settings)
+    life = max(_life(policy.datasets[name]) for name in play.states)
+    life += max((track.every_days for track in play.tracks), default=0)
+    settled = shift(max(start, latest, *(track.earliest for track in own)), life)
+    further, certain = _repeats_within(play, life)
+    end = shift(settled, further)
+
+    due = [track.next_run(start) for track in play.tracks]
+    blocks: dict[tuple[str, str | None], Block] = {}
+    points: list[tuple[date, Reading]] = []
+    blocked_now, first_trim, day = False, None, start
+    while day <= end or len(points) < (days or 0):
+        play.expire(day)
+        for at, track in enumerate(play.tracks):
+            if due[at] != day:
+                continue
+            due[at] = shift(day, track.every_days)
+            outcome, key = play.run(track, day), (track.model, track.segment)
+            if track not in own:
+                continue
+            if outcome == "trimmed":
+                first_trim = first_trim or day
+            if outcome == "refused" and key not in blocks and day <= end:
+                blocks[key] = Block(model=track.model, segment=track.segment, day=day)
+                blocked_now |= day == start or _missed_runs(track, start, day)
+                end = max(settled, shift(day, life))
+            elif outcome != "refused" and key in blocks and blocks[key].lifts is None:
+                blocks[key] = replace(blocks[key], lifts=day)
+        if days is None or len(points) < days:
+            points.append((day, play.reading(dataset)))
+        day = shift(day, 1)
+
+    first = next(iter(blocks.values()), None)
+    return Forecast(
+        dataset=dataset,
+        start=start,
+        through=end,
+        certain=certain or first is not None,
+        observing=settings.mode == "observe",
+        blocked_now=blocked_now,
+        first_block=first.day if first else None,
+        model=first.model if first else None,
+        lifts=first.lifts if first else None,
+        headroom_days=None if first is None else 0 if blocked_now else (first.day - start).days,
+        blocks=list(blocks.values()),
+        first_trim=first_trim,
+        over_budget=over is not None,
+        over_budget_ends=None if over == date.max else over,
+        points=points,
+    )
+
+
+def _next_run(tracks: list[Track], latest: date) -> date:
+    begun = [track for track in tracks if track.last] or tracks
+    return min((track.next_run(latest) for track in begun), default=latest)
+
+
+def _missed_runs(track: Track, start: date, day: date) -> bool:
+    """Whether ``day`` is the next run of a model that did not get its previous one either."""
+    late = track.last is not None and (day - track.last).days > track.every_days
+    return late and day == track.next_run(start)
+
+
+def _over_budget_until(state: DatasetState, dataset: Dataset) -> date | None:
+    over = [cohort for _, cohort, spend in state.spends() if not spend.fits]
+    if not over:
+        return None
+    return date.max if dataset.renewal == "horizon" else dataset.due(dataset.payer(max(over)).last)
+
+
+def _life(dataset: Dataset) -> int:
+    """The days after which a cohort that is live today has been retired."""
+    return dataset.retention_days + _PERIOD_DAYS[dataset.unit.period if dataset.unit else None]
+
+
+def _repeats_within(play: Rehearsal, life: int) -> tuple[int, bool]:
+    """The days to look past today's cohorts, and whether no block by then means none ever."""
+    policy = play.policy
+    datasets = {name: policy.datasets[name] for name in play.states}
+    if not play.tracks:
+        return 0, True
+    if until := [d.unit.until for d in datasets.values() if d.unit and d.unit.until]:
+        first = min(dataset.first_day for dataset in datasets.values())
+        return len(Window(first, max(until))) + LONGEST_DAYS, False
+    if all(
+        schedule.lasts(dataset, policy.models_of(name), reserves=False)
+        for name, dataset in datasets.items()
+    ):
+        return 0, True
+    # The worst cohort gets the most runs of every model at once, which their phases may rule out.
+    cycle = math.lcm(*(track.every_days for track in play.tracks))
+    if cycle > LONGEST_DAYS or any(dataset.renewal == "period" for dataset in datasets.values()):
+        return LONGEST_DAYS, False
+    return cycle + life, True
