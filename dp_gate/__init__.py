@@ -10,7 +10,14 @@ if TYPE_CHECKING:
     from dp_gate.accounting.mechanisms import DpSgd, Gaussian, Thresholded
     from dp_gate.artifacts import Receipt, StoredModel, load_model
     from dp_gate.days import Window
-    from dp_gate.errors import DpGateError, GrantError, InputError, LedgerError, UnsoundError
+    from dp_gate.errors import (
+        DpGateError,
+        GrantError,
+        InputError,
+        LedgerError,
+        UngatedError,
+        UnsoundError,
+    )
     from dp_gate.gate import Gate
     from dp_gate.gate.apply import Approval
     from dp_gate.gate.grant import Grant
@@ -31,6 +38,7 @@ __all__ = [
     "RefusedError",
     "StoredModel",
     "Thresholded",
+    "UngatedError",
     "UnsoundError",
     "Window",
     "load_model",
@@ -40,7 +48,14 @@ _HOMES = {
     "accounting.mechanisms": ("DpSgd", "Gaussian", "Thresholded"),
     "artifacts": ("Receipt", "StoredModel", "load_model"),
     "days": ("Window",),
-    "errors": ("DpGateError", "GrantError", "InputError", "LedgerError", "UnsoundError"),
+    "errors": (
+        "DpGateError",
+        "GrantError",
+        "InputError",
+        "LedgerError",
+        "UngatedError",
+        "UnsoundError",
+    ),
     "gate": ("Gate",),
     "gate.apply": ("Approval",),
     "gate.grant": ("Grant",),

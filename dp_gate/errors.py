@@ -38,6 +38,12 @@ class GrantError(DpGateError):
     exit_code = 3
 
 
+class UngatedError(DpGateError):
+    """The ledger does not vouch for a model file."""
+
+    exit_code = 3
+
+
 class NotAppliedError(DpGateError):
     """The policy file has changes that wait for ``dp-gate apply``, or that it cannot record."""
 

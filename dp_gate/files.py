@@ -29,6 +29,10 @@ class Place:
     def suffixed(self, suffix: str) -> "Place":
         return Place(self.location + suffix)
 
+    def exists(self) -> bool:
+        system, path = self._open()
+        return bool(system.exists(path))
+
     def is_folder(self) -> bool:
         system, path = self._open()
         return bool(system.isdir(path))

@@ -15,11 +15,11 @@ MAX_STEPS = 10**12
 
 def _settle(mechanism: object, name: str, low: float, high: float, *, closed: bool = False) -> None:
     """Check that a field is a number in (low, high], and store it as a plain float."""
-    value = getattr(mechanism, name)
+    value: Any = getattr(mechanism, name)
     if (
         isinstance(value, bool)
-        or not isinstance(value, numbers.Real)
-        or not (low <= float(value) <= high)
+        or not issubclass(type(value), numbers.Real)
+        or not (low <= value <= high)
         or (value == low and not closed)
     ):
         bound = f"at least {low:g}" if closed else f"above {low:g}"

@@ -17,6 +17,7 @@ from dp_gate.cli.common import (
     open_gate,
     say,
 )
+from dp_gate.days import parse_day
 from dp_gate.errors import InputError
 from dp_gate.figures import counted, jsonable
 
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
     from dp_gate.gate.request import Decision
     from dp_gate.gate.reserve import Rows
 
+# No default: "today" would charge the wrong window for a run that slips past midnight.
+RunDay = Annotated[str, typer.Option("--day", metavar="YYYY-MM-DD", help="The logical day.")]
 RowsOption = Annotated[
     list[str] | None,
     typer.Option(
@@ -55,21 +58,21 @@ def init(policy: PolicyOption = None, json: JsonFlag = False) -> None:
 
 def check(
     model: ModelArgument,
-    day: DayOption = None,
+    day: RunDay,
     rows: RowsOption = None,
     segment: SegmentOption = None,
     policy: PolicyOption = None,
     json: JsonFlag = False,
 ) -> None:
     """Say whether a release would be admitted. It writes nothing."""
-    gate, when = open_gate(policy), day_of(day)
+    gate, when = open_gate(policy), parse_day(day)
     decision = gate.check(model, day=when, rows=_read(gate, model, rows, segment), segment=segment)
     _answer(decision, "This was a check: nothing was charged or recorded.", json)
 
 
 def spend(
     model: ModelArgument,
-    day: DayOption = None,
+    day: RunDay,
     rows: RowsOption = None,
     segment: SegmentOption = None,
     policy: PolicyOption = None,
@@ -79,7 +82,7 @@ def spend(
     from dp_gate.accounting.mechanisms import describe, from_stored
     from dp_gate.gate.request import RefusedError
 
-    gate, when = open_gate(policy), day_of(day)
+    gate, when = open_gate(policy), parse_day(day)
     try:
         read = _read(gate, model, rows, segment)
         decision = gate.spend(model, day=when, rows=read, segment=segment)
@@ -91,12 +94,12 @@ def spend(
 
 def expire(
     dataset: DatasetArgument,
-    day: DayOption = None,
+    day: RunDay,
     policy: PolicyOption = None,
     json: JsonFlag = False,
 ) -> None:
     """Scan the sources, and reset the cohorts whose expiry they confirm."""
-    gate, when = open_gate(policy), day_of(day)
+    gate, when = open_gate(policy), parse_day(day)
     scans = [gate.scan(dataset, name, day=when) for name in gate.policy.dataset(dataset).sources]
     expiry = gate.reset(dataset, day=when)
     problems = {scan.source: scan.problem for scan in scans if scan.problem}

@@ -3,14 +3,16 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import date
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
 
 from dp_gate.accounting.mechanisms import Mechanism, to_stored
-from dp_gate.artifacts import ModelStore
+from dp_gate.artifacts import ModelStore, Receipt
 from dp_gate.days import logical_day
 from dp_gate.errors import InputError, LedgerUnreachableError
+from dp_gate.files import Place
+from dp_gate.gate import published
 from dp_gate.gate.request import Decision, Request
 from dp_gate.ledger import Ledger
 from dp_gate.ledger.entries import Scan
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
     from dp_gate.gate.grant import Grant
     from dp_gate.gate.recovery import Recovery
     from dp_gate.gate.reserve import Rows
+    from dp_gate.gate.trace import Trace
     from dp_gate.retention.erase import Erased
     from dp_gate.retention.reset import Expiry
 
@@ -145,6 +148,14 @@ class Gate:
 
         return erase(self.ledger, dataset, ids, of=of, reason=reason)
 
+    def trace(
+        self, dataset: str, ids: "pd.DataFrame", *, of: Literal["records", "units"] = "records"
+    ) -> list["Trace"]:
+        """For each id: its spend, the sources that hold it, and the models that may carry it."""
+        from dp_gate.gate.trace import trace
+
+        return trace(self.ledger, dataset, ids, of)
+
     def find_rows(
         self, dataset: str, *, day: date | str, out: Path, rows: str | None = None
     ) -> Counter[tuple[str, str]]:
@@ -172,6 +183,20 @@ class Gate:
     def verify(self) -> str:
         """Check every entry, block and derived table, and return the head."""
         return str(self.ledger.verify())
+
+    def verify_model(self, file: str | PathLike[str]) -> Receipt:
+        """Raise :class:`UngatedError` unless the ledger vouches for deploying this file."""
+        return published.vouch(self.ledger, Place(fspath(file)))
+
+    def derive(
+        self, original: str | PathLike[str], copy: str | PathLike[str], *, how: str
+    ) -> Receipt:
+        """Give a free receipt to a copy of a model that was made without private rows."""
+        return published.derive(self.ledger, Place(fspath(original)), Place(fspath(copy)), how)
+
+    def withdraw(self, releases: Iterable[int], *, reason: str) -> list[int]:
+        """Mark models as out of service, and return those that were not already."""
+        return published.withdraw(self.ledger, releases, reason)
 
     def apply(
         self,

@@ -18,6 +18,10 @@ def start_of(ledger: Snapshot, release: int) -> Start | None:
     return starts[-1] if starts else None
 
 
+def is_withdrawn(ledger: Snapshot, release: int) -> bool:
+    return any(entry.body.topic == WITHDRAWAL for entry in ledger.entries(Note, release=release))
+
+
 def is_published(ledger: Snapshot, model: StoredModel) -> bool:
     """Whether these very bytes are what the ledger says its release published."""
     digest = hashlib.sha256(model.data).hexdigest()
@@ -30,7 +34,7 @@ def bar(ledger: Snapshot, parent: int, model: Model, day: date) -> str | None:
     start = start_of(ledger, parent)
     if start is None or not any(e.body.sha256 for e in ledger.entries(End, release=parent)):
         return f"release {parent} published no model"
-    if any(entry.body.topic == WITHDRAWAL for entry in ledger.entries(Note, release=parent)):
+    if is_withdrawn(ledger, parent):
         return f"the model of release {parent} is withdrawn"
     if model.max_lineage_days and (day - start.root_day).days >= model.max_lineage_days:
         return f"its lineage began on {start.root_day}, so max_lineage_days forces a cold start"

@@ -7,9 +7,10 @@ import numpy as np
 import pandas as pd
 import torch
 
+from dp_gate import synthetic
 from dp_gate.errors import DpGateError, UnsoundError
-from dp_gate.training import synthetic
 from dp_gate.training.batches import Batch, Features, Indices, Units, encode, map_leaves
+from dp_gate.training.known_text import with_known_text
 
 _EXAMPLE_ROWS = 64
 _FIX = (
@@ -82,7 +83,8 @@ def _accepted_guess(
     features: Features, columns: pd.DataFrame, dtype: torch.dtype
 ) -> tuple[pd.DataFrame, pd.DataFrame, Batch]:
     errors: list[Exception] = []
-    for rows, outliers in synthetic.guesses(columns):
+    for guess in synthetic.guesses(columns):
+        rows, outliers = with_known_text(features, *guess)
         try:
             return rows, outliers, encode(features, rows, dtype)
         except Exception as error:

@@ -1,0 +1,110 @@
+"""Model files after their release: vouch for one, give a copy its receipt, withdraw one."""
+
+import hashlib
+from collections.abc import Iterable
+
+from dp_gate.artifacts import Receipt
+from dp_gate.artifacts.store import RECEIPT_SUFFIX, read_receipt, write_receipt
+from dp_gate.errors import InputError, UngatedError
+from dp_gate.files import Place
+from dp_gate.gate import lineage
+from dp_gate.ledger import Ledger, Snapshot, integrity
+from dp_gate.ledger.entries import End, Note, Release
+from dp_gate.ledger.heads import Head
+
+DERIVATION = "derivation"
+"""The topic of the note that records a copy made without private rows."""
+
+
+def vouch(ledger: Ledger, file: Place) -> Receipt:
+    """The receipt of a file that may be deployed. It needs neither the key nor write access."""
+    with ledger.read() as snapshot:
+        integrity.check_all(snapshot)
+        return _vouch(snapshot, file)
+
+
+def derive(ledger: Ledger, original: Place, copy: Place, how: str) -> Receipt:
+    """Post-processing costs nothing, so the copy shares its original's release."""
+    if not how.strip():
+        raise InputError("say how the copy was made, such as 'quantized to int8'")
+    digest = _digest(copy)
+    with ledger.write() as transaction:
+        parent = _vouch(transaction, original)
+        if copy.suffixed(RECEIPT_SUFFIX).exists() and read_receipt(copy).derived_from is None:
+            raise InputError(f"{copy} has a receipt of its own release, which is left as it is")
+        data = {"sha256": digest, "derived_from": parent.sha256, "how": how}
+        transaction.append(Note(topic=DERIVATION, release=parent.release, data=data))
+    receipt = parent.model_copy(
+        update={"sha256": digest, "derived_from": parent.sha256, "head": str(transaction.head)}
+    )
+    try:
+        write_receipt(copy, receipt)
+    except OSError as error:
+        raise InputError(f"cannot write a receipt beside {copy}: {error.strerror}") from None
+    return receipt
+
+
+def withdraw(ledger: Ledger, releases: Iterable[int], reason: str) -> list[int]:
+    """Mark models as out of service, all or none, and return those that were not already."""
+    if not reason.strip():
+        raise InputError("a withdrawal needs a reason")
+    marked = []
+    with ledger.write() as transaction:
+        for number in releases:
+            entry = transaction.entry(number)
+            if entry is None or not isinstance(entry.body, Release):
+                raise InputError(f"there is no release {number}; `dp-gate log` shows their numbers")
+            if not lineage.is_withdrawn(transaction, number):
+                note = Note(topic=lineage.WITHDRAWAL, release=number, data={"reason": reason})
+                transaction.append(note)
+                marked.append(number)
+    return marked
+
+
+def _digest(file: Place) -> str:
+    try:
+        return hashlib.sha256(file.read()).hexdigest()
+    except OSError as error:
+        raise InputError(f"cannot read {file}: {error.strerror or error}") from None
+
+
+def _vouch(ledger: Snapshot, file: Place) -> Receipt:
+    digest = _digest(file)
+    try:
+        receipt = read_receipt(file)
+        head = Head.parse(receipt.head, f"the receipt of {file}")
+    except InputError as error:
+        raise UngatedError(str(error)) from None
+    if problem := _problem(ledger, receipt, head, digest):
+        raise UngatedError(f"{file} must not be deployed: {problem}")
+    return receipt
+
+
+def _problem(ledger: Snapshot, receipt: Receipt, head: Head, digest: str) -> str | None:
+    number = receipt.release
+    if digest != receipt.sha256:
+        return "it is not the file that its receipt describes"
+    entry = ledger.entry(number)
+    start = lineage.start_of(ledger, number) if entry else None
+    if entry is None or start is None or not isinstance(release := entry.body, Release):
+        return f"this ledger has no release {number} that trained"
+    (end,) = [entry.body for entry in ledger.entries(End, release=number)] or [None]
+    notes = (entry.body for entry in ledger.entries(Note, release=number))
+    copies = {(n.data["sha256"], n.data["derived_from"]) for n in notes if n.topic == DERIVATION}
+    if end is None or (digest, receipt.derived_from) not in {(end.sha256, None), *copies}:
+        return f"release {number} did not publish it, and it is no recorded copy"
+    said = (receipt.model, receipt.day, receipt.segment, receipt.mode, receipt.would_refuse)
+    true = (release.model, release.day, release.segment, release.mode, release.would_refuse)
+    if (
+        said != true
+        or (receipt.parent, receipt.private) != (start.parent, start.private)
+        or receipt.results != end.results
+        or receipt.mechanisms != release.mechanisms
+        or not integrity.reaches(ledger, head)
+    ):
+        return "its receipt does not say what the ledger does"
+    if not start.private:
+        return "it was trained with seeded test noise, so it is not private"
+    if lineage.is_withdrawn(ledger, number):
+        return f"release {number} is withdrawn"
+    return None
