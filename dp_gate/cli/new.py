@@ -1,0 +1,96 @@
+"""``dp-gate new``: a starter project that runs as it is."""
+
+import enum
+import shlex
+from collections.abc import Mapping
+from datetime import date
+from importlib import resources
+from pathlib import Path
+from string import Template
+from typing import Annotated
+
+import typer
+
+from dp_gate.cli.common import JsonFlag, emit, say
+from dp_gate.days import Window, shift, today
+from dp_gate.errors import InputError
+
+_DAYS = 14
+_ROWS_PER_DAY = 500
+
+
+class Orchestrator(enum.StrEnum):
+    DAGSTER = "dagster"
+    AIRFLOW = "airflow"
+
+
+def new(
+    orchestrator: Annotated[Orchestrator, typer.Argument(help="What runs the pipeline.")],
+    folder: Annotated[Path, typer.Argument(help="Where to write the project.")] = Path(),
+    json: JsonFlag = False,
+) -> None:
+    """Write a starter policy and pipeline, with a small synthetic table to run them on."""
+    yesterday = shift(today(), -1)
+    days = Window(shift(yesterday, 1 - _DAYS), yesterday)
+    values = {"first_day": days.first, "yesterday": yesterday, "rows_per_day": _ROWS_PER_DAY}
+    pipeline = {
+        Orchestrator.DAGSTER: "definitions.py",
+        Orchestrator.AIRFLOW: "retrain_dag.py",
+    }[orchestrator]
+    files = {
+        name: _render(name.lstrip("."), values)
+        for name in ("dp-gate.toml", "churn_model.py", pipeline, ".gitignore")
+    }
+    files |= {f"data/visits/{day}.csv": _visits(day) for day in days}
+    _write_all(folder, files)
+    steps = _render(f"{orchestrator}-steps", values).splitlines()
+    if folder != Path():
+        steps.insert(0, f"cd {shlex.quote(str(folder))}")
+    if json:
+        return emit({"folder": str(folder.absolute()), "files": list(files), "next": steps})
+    say(f"Wrote a starter project in {folder.absolute()}:")
+    say("  dp-gate.toml    the policy")
+    say("  churn_model.py  the rows, the features and the model")
+    say(f"  {pipeline}  the {orchestrator.title()} pipeline")
+    say(f"  data/visits/    synthetic rows for {days}")
+    return say("\nTo run it:\n" + "\n".join(f"  {step}" for step in steps))
+
+
+def _render(name: str, values: Mapping[str, object]) -> str:
+    template = resources.files(__package__) / "starters" / f"{name}.template"
+    return Template(template.read_text(encoding="utf-8")).substitute(values)
+
+
+def _visits(day: date) -> str:
+    """One day of a made-up table, in which short visits and many tickets go with churn."""
+    import numpy as np
+
+    random = np.random.default_rng(day.toordinal())
+    hours = random.integers(24, size=_ROWS_PER_DAY)
+    minutes = random.uniform(0, 60, size=_ROWS_PER_DAY)
+    tickets = random.integers(6, size=_ROWS_PER_DAY)
+    churned = random.logistic(size=_ROWS_PER_DAY) < 0.5 + 0.8 * tickets - 0.1 * minutes
+    lines = (
+        f"{day:%Y%m%d}-{i},{day}T{hours[i]:02}:00:00Z,{minutes[i]:.1f},{tickets[i]},"
+        f"{int(churned[i])}\n"
+        for i in range(_ROWS_PER_DAY)
+    )
+    return "visit_id,visited_at,minutes,tickets,churned\n" + "".join(lines)
+
+
+def _write_all(folder: Path, files: dict[str, str]) -> None:
+    """Nothing is written if anything is in the way."""
+    # Made-up rows must not join a table that is there already.
+    wanted = {name.rpartition("/")[0] or name for name in files}
+    if taken := sorted(n for n in wanted if (folder / n).exists() or (folder / n).is_symlink()):
+        raise InputError(
+            f"{folder.absolute()} already has {', '.join(taken)}, so nothing was written. "
+            "Name another folder: dp-gate new ORCHESTRATOR FOLDER"
+        )
+    try:
+        for name, text in reversed(files.items()):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            with (folder / name).open("x", encoding="utf-8") as file:
+                file.write(text)
+    except OSError as error:
+        raise InputError(f"cannot write {error.filename or folder}: {error.strerror}") from None
