@@ -88,7 +88,7 @@ def _problem(ledger: Snapshot, receipt: Receipt, head: Head, digest: str) -> str
     start = lineage.start_of(ledger, number) if entry else None
     if entry is None or start is None or not isinstance(release := entry.body, Release):
         return f"this ledger has no release {number} that trained"
-    (end,) = [entry.body for entry in ledger.entries(End, release=number)] or [None]
+    end = next((entry.body for entry in ledger.entries(End, release=number)), None)
     notes = (entry.body for entry in ledger.entries(Note, release=number))
     copies = {(n.data["sha256"], n.data["derived_from"]) for n in notes if n.topic == DERIVATION}
     if end is None or (digest, receipt.derived_from) not in {(end.sha256, None), *copies}:
