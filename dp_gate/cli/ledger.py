@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from dp_gate.cli.common import JsonFlag, PolicyOption, emit, open_gate, say
+from dp_gate.days import logical_day
 from dp_gate.figures import jsonable
 
 if TYPE_CHECKING:
@@ -78,18 +79,30 @@ def recover(
         str | None,
         typer.Option(metavar="YYYY-MM-DD", help="The last day of any lost run. Default: today."),
     ] = None,
+    export: Annotated[
+        Path | None,
+        typer.Option("--from", metavar="FILE", help="An export that holds the damaged entries."),
+    ] = None,
     reason: Reason = None,
     approver: Approver = None,
     policy: PolicyOption = None,
     json: JsonFlag = False,
 ) -> None:
     """Mend a ledger that fails its checks. Without an approval it writes nothing off."""
-    approval = _approval(reason, approver)
-    outcome = open_gate(policy).recover(heads=head or (), through=through, approval=approval)
+    from dp_gate.gate import recovery
+    from dp_gate.ledger.heads import Head
+
+    outcome = recovery.recover(
+        open_gate(policy).ledger,
+        heads=[Head.parse(token, "--head") for token in head or ()],
+        through=None if through is None else logical_day(through),
+        approval=_approval(reason, approver),
+        export=export,
+    )
     if json:
         emit(jsonable(outcome) | {"set_aside": outcome.set_aside and str(outcome.set_aside)})
     else:
-        say("\n".join(_recovery_lines(outcome)))
+        say("\n".join(_recovery_lines(outcome) + _side_effects(outcome)))
     if not outcome.done:
         raise typer.Exit(4)
 
@@ -108,18 +121,29 @@ def _recovery_lines(outcome: "Recovery") -> list[str]:
         return [
             *lines,
             "Nothing was changed. There are two ways back:",
-            "  1. Put back a later backup, or `dp-gate restore` a later export, that reaches the "
-            "head. If only the head folder is lost, copy it from another host or give --head.",
+            "  1. Account for every entry. Put back a backup that reaches the head, or give "
+            "--from an export that holds the damaged entries. If only the head folder is lost, "
+            "copy it from another host or give the latest head as --head.",
             f"  2. Count every {cohorts} as having spent its whole budget: {approve}.",
         ]
-    if outcome.set_aside:
-        lines.append(f"The damaged ledger is kept in {outcome.set_aside}.")
     return [
         *lines,
         f"Every {cohorts} now counts as having spent its whole budget.",
         f"Next, repeat every `dp-gate erase` made after entry {outcome.kept}, and run "
         "`dp-gate expire` for each dataset.",
     ]
+
+
+def _side_effects(outcome: "Recovery") -> list[str]:
+    lines = []
+    if outcome.patched:
+        lines.append(f"Entries taken from the export: {len(outcome.patched)}.")
+    if outcome.set_aside:
+        lines.append(f"The damaged ledger is kept in {outcome.set_aside}.")
+    if outcome.new_key:
+        made = "a new one was made; back it up" if outcome.done else "look for it first"
+        lines.append(f"The key is missing too: {made}. A new key recognises no earlier record.")
+    return lines
 
 
 def _approval(reason: str | None, approver: str | None) -> "Approval | None":

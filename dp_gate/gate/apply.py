@@ -54,16 +54,18 @@ def difference(state: State, policy: Policy, approval: Approval | None) -> Polic
     leaving = [d for d in state.in_force().values() if d.id not in stored]
     lines, objections = [], []
     for name, key in ids.items():
-        old = state.datasets.get(key)
+        # As it is stored, so that a password in a URL does not make a place look like another.
+        old, new = state.datasets.get(key), Dataset.model_validate(stored[key])
         if old is None:
             lines.append(f"datasets.{name}: added")
-            objections += _against_new(state, name, policy.datasets[name], stored, approval)
+            objections += _against_new(state, name, new, stored, approval)
             continue
         if old.name != name or old.removed:
             lines.append(f"datasets.{name}: continues {old.name}, with all that it has spent")
         changes = dataset_changes(name, old.stored_policy, stored[key])
         lines += map(_explained, changes)
-        objections += _against_edit(old, policy.datasets[name], changes, approval)
+        objections += _against_edit(old, new, changes, approval)
+        objections += _against_taking_over(state, old, name, new)
     for old in leaving:
         lines.append(f"datasets.{old.name}: removed")
         if approval is None and next(old.spends(), None):
@@ -140,6 +142,25 @@ def _against_new(
     return found
 
 
+def _against_taking_over(
+    state: State, known: DatasetState, name: str, dataset: Dataset
+) -> list[str]:
+    """A name that the ledger knows keeps its own spend, so it cannot take another's records."""
+    found = []
+    for old in state.datasets.values():
+        if old is known or not _has_history(old):
+            continue
+        was, place = known.policy, {old.name: old.policy}
+        moved = any(checks.shared_sources(dataset, place))
+        renamed = dataset.renamed_from == old.name != was.renamed_from
+        if renamed or (moved and not any(checks.shared_sources(was, place))):
+            found.append(
+                f"{name} would take over the records of {old.name}, which have spent, but the "
+                f"ledger knows {name} as another dataset. Rename {old.name} to an unused name"
+            )
+    return found
+
+
 def _against_edit(
     old: DatasetState, new: Dataset, changes: list[Change], approval: Approval | None
 ) -> list[str]:
@@ -154,6 +175,10 @@ def _against_edit(
     ):
         if before != after:
             found.append(f"{key} of {old.name} cannot change: its spend is kept by it")
+    if approval is None and was.mode == "enforce" != new.mode and any(old.spends()):
+        found.append(
+            f'mode = "observe" lets the charged cohorts of {old.name} pass their budget; {_APPROVE}'
+        )
     for change in changes if approval is None else []:
         if change.key.endswith((".id_columns", ".unit.columns")):
             found.append(

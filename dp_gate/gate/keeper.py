@@ -5,6 +5,7 @@ import hashlib
 import logging
 import weakref
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from dp_gate.artifacts import ModelStore, Receipt, StoredModel, load_model
@@ -15,7 +16,7 @@ from dp_gate.gate import lineage
 from dp_gate.gate.grant import Origin
 from dp_gate.gate.lease import Lease
 from dp_gate.gate.request import Decision
-from dp_gate.ledger import Ledger, Transaction
+from dp_gate.ledger import Ledger, Transaction, integrity
 from dp_gate.ledger.entries import End, Start
 from dp_gate.ledger.state import OpenRelease
 
@@ -31,6 +32,8 @@ class LedgerKeeper:
         self._release = release
         self._model = ledger.policy.models[release.model]
         self._started = False
+        # If the ledger and its head are both put back, the release's number can be used again.
+        self._heads = [replace(h, kept_in="the running grant") for h in [ledger.written] if h]
         renew = functools.partial(ledger.renew, self._number)
         self._lease = Lease(renew, ledger.policy.ledger.lease_seconds)
         weakref.finalize(self, self._lease.stop)  # a grant that is dropped must lapse
@@ -68,9 +71,13 @@ class LedgerKeeper:
             with self._ledger.write(audit=False) as transaction:
                 release = transaction.state.open.get(self._number)
                 # A repeated call holds the same release, but may not end another holder's run.
-                if release is not None and (release.start is None or self._started):
-                    outcome = "failed" if failed else "finished"
-                    transaction.append(self._end(outcome, results))
+                if release is None or (release.start is not None and not self._started):
+                    return
+                integrity.check_heads(transaction, self._heads)
+                if self._number in transaction.running():
+                    transaction.append(self._end("failed" if failed else "finished", results))
+                else:
+                    transaction.append(self._end("lapsed", {}))
         except LedgerError as error:
             log.warning("Release %s stays charged, and will lapse: %s", self._number, error)
 
@@ -83,8 +90,12 @@ class LedgerKeeper:
                 self._store.staged(*where, weights) as file,
                 self._ledger.write(audit=False) as transaction,
             ):
-                start = self._held(transaction).start
-                transaction.append(self._end("published", results, digest))
+                # A call that failed after its commit may be repeated, with the same file.
+                ends = transaction.entries(End, release=self._number)
+                if not any(entry.body.sha256 == digest for entry in ends):
+                    self._held(transaction)
+                    transaction.append(self._end("published", results, digest))
+                start = lineage.start_of(transaction, self._number)
             assert start is not None
             receipt = Receipt(
                 release=self._number,
@@ -135,6 +146,7 @@ class LedgerKeeper:
             raise UnsoundError(f"cannot warm-start from {parent.path}: {bar}")
 
     def _held(self, transaction: Transaction) -> OpenRelease:
+        integrity.check_heads(transaction, self._heads)
         if self._number not in transaction.running():
             raise self._lost()
         return transaction.state.open[self._number]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import UTC, date, datetime
 from pathlib import Path
 
@@ -16,9 +16,11 @@ from dp_gate.gate.quote import payers
 from dp_gate.ledger import Ledger, Transaction, chain, fold, guards, integrity, schema, transfer
 from dp_gate.ledger.entries import Binding, Exhaustion, Gap, Init, Note
 from dp_gate.ledger.heads import Head
-from dp_gate.ledger.keys import ensure_key, key_path, require_key
-from dp_gate.ledger.transaction import require_own_key
+from dp_gate.ledger.keys import Key, ensure_key, find_key, require_key
+from dp_gate.ledger.transaction import require_key_of, sealed
 from dp_gate.policy import schedule
+
+_MAX_POSITION = 2**30  # a larger one can only be part of the damage
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +35,10 @@ class Recovery:
     exhausted_through: date | None = None
     set_aside: Path | None = None
     """The file with the damaged ledger as it was found."""
+    patched: list[int] = field(default_factory=list)
+    """The entries that were taken from an export."""
+    new_key: bool = False
+    """The key is lost too, so no record that was seen before will be recognised."""
 
 
 class _UnapprovedError(Exception):
@@ -50,6 +56,7 @@ def create(ledger: Ledger) -> None:
         )
     if ledger.policy.ledger.key is not None:
         require_key(ledger.policy)
+    ledger.heads.require_writable()
     with ledger.database.creating() as connection:
         if ledger.database.holds_ledger(connection):
             raise exists
@@ -61,63 +68,115 @@ def create(ledger: Ledger) -> None:
 
 
 def recover(
-    ledger: Ledger, *, heads: Sequence[Head], through: date | None, approval: Approval | None
+    ledger: Ledger,
+    *,
+    heads: Sequence[Head],
+    through: date | None,
+    approval: Approval | None,
+    export: Path | None = None,
 ) -> Recovery:
     """Rebuild the derived tables; and where entries are lost, write off what they could have spent.
 
-    Only the rebuild is done without an ``approval``.
+    Damaged entries that ``export`` holds are not lost. Nothing is written off without an
+    ``approval``.
     """
-    anchors = [*ledger.heads.read(), *heads]
-    known = anchors + ledger.witnessed()
+    known = _Heads(ledger.heads.read(), list(heads), ledger.witnessed())
     exists = ledger.database.exists()
-    if not exists and not known and not key_path(ledger.policy).exists():
+    new_key = not exists and find_key(ledger.policy) is None
+    if new_key and not known.all:
         raise InputError("there is no sign of an earlier ledger to recover; run `dp-gate init`")
+    if not exists and export is not None:
+        raise InputError(f"there is no ledger to mend; first run `dp-gate restore {export}`")
     if not exists and approval is None:
-        last = _last_day(known, None, through)
-        lost = max((head.seq for head in known), default=0)
-        return Recovery(done=False, kept=0, lost_up_to=lost, exhausted_through=last)
+        return replace(_write_off(known, 0, 0, None, through), new_key=new_key)
+    ledger.heads.require_writable()
     key = require_key(ledger.policy) if exists else ensure_key(ledger.policy)
     try:
         with ledger.database.creating() as connection:
-            written = _last_written(connection) if exists else 0
+            trace, patched = _Trace(), []
+            if exists:
+                require_key_of(connection, key)
+                patched = transfer.patch(connection, key, export, known.all) if export else []
+                trace = _Trace.of(connection, key)
             with ledger.rewrite(connection, key) as transaction:
-                outcome = _mend(ledger, transaction, written, known, anchors, through, approval)
+                outcome = _mend(ledger, transaction, trace, known, through, approval)
+                if patched:
+                    transaction.append(Note(topic="recovery", data={"patched": patched}))
                 guards.install(connection)
     except _UnapprovedError as unapproved:
         plan: Recovery = unapproved.args[0]
         return plan
     ledger.heads.advance(transaction.head)
     ledger.heads.mark(suspect=False)
-    return outcome
+    return replace(outcome, patched=patched, new_key=new_key)
+
+
+@dataclass(frozen=True)
+class _Heads:
+    in_folder: list[Head]
+    given: list[Head]
+    witnessed: list[Head]
+    """These alone never show that nothing is lost: a killed run leaves no receipt."""
+
+    @property
+    def all(self) -> list[Head]:
+        return [*self.in_folder, *self.given, *self.witnessed]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Trace:
+    """What the database itself shows of how far it had come."""
+
+    last_entry: int = 0
+    head_rows: Sequence[tuple[int, str]] = ()
+    sealed_hash: str | None = None
+
+    @classmethod
+    def of(cls, connection: sa.Connection, key: Key) -> "_Trace":
+        sealed_hash, seq, head = None, schema.entries.c.seq, schema.head.c
+        with suppress(LedgerDamagedError):
+            sealed_hash = sealed(connection, key)[0].hash
+        last = connection.scalar(sa.select(sa.func.max(seq)).where(seq < _MAX_POSITION))
+        rows = connection.execute(sa.select(head.seq, head.hash).where(head.seq < _MAX_POSITION))
+        return cls(
+            last_entry=int(last or 0),
+            head_rows=[(int(row.seq), row.hash) for row in rows],
+            sealed_hash=sealed_hash,
+        )
+
+    def written(self, last_whole: str) -> int:
+        """The furthest position that may have been committed, given the last whole entry's hash."""
+        if self.sealed_hash == last_whole:
+            return 0  # the last writer sealed the ledger there, so no writer made a later row
+        return max([self.last_entry, *(seq for seq, own in self.head_rows if own != last_whole)])
 
 
 def _mend(
     ledger: Ledger,
     transaction: Transaction,
-    written: int,
-    known: list[Head],
-    anchors: list[Head],
+    trace: _Trace,
+    known: _Heads,
     through: date | None,
     approval: Approval | None,
 ) -> Recovery:
     bindings = _keep_whole_entries(transaction)
-    kept = transaction.seq
-    lost = [head for head in known if not integrity.reaches(transaction, head)]
-    # Receipts alone are no anchor: a killed run leaves none.
-    gap = bool(lost) or written > kept or not anchors or not kept
+    kept, written = transaction.seq, trace.written(transaction.hash)
+    lost = [head for head in known.all if not integrity.reaches(transaction, head)]
+    gap = bool(lost) or written > kept or not (known.in_folder or known.given) or not kept
     outcome = Recovery(done=False, kept=kept)
     if gap:
-        end = max([written, kept, *(head.seq for head in known)])
-        last = _last_day(known, transaction.state.latest_day(), through)
-        outcome = replace(outcome, lost_up_to=end, exhausted_through=last)
-    if approval is None and (gap or not ledger.heads.read()):
+        outcome = _write_off(known, kept, written, transaction.state.latest_day(), through)
+    if approval is None and (gap or not known.in_folder):
         raise _UnapprovedError(outcome)
+    if gap and approval is not None and kept:
+        difference(transaction.state, ledger.policy, approval)  # objects before a file is written
     outcome = replace(outcome, done=True, set_aside=_set_aside(ledger, transaction, bindings))
     if approval is None:
         return outcome
     if outcome.lost_up_to is None or outcome.exhausted_through is None:
         data = {"reason": approval.reason, "approver": approval.approver}
-        transaction.append(Note(topic="recovery", data=data | {"heads": list(map(str, anchors))}))
+        vouched = list(map(str, known.in_folder + known.given))
+        transaction.append(Note(topic="recovery", data=data | {"heads": vouched}))
         return outcome
     if not kept:
         transaction.append(Init(ledger_id=transaction.key.ledger_id))
@@ -133,23 +192,12 @@ def _mend(
     return outcome
 
 
-def _last_written(connection: sa.Connection) -> int:
-    """The last position that the database itself has a trace of."""
-    columns = (schema.entries.c.seq, schema.head.c.seq)
-    found = [connection.scalar(sa.select(sa.func.max(column))) for column in columns]
-    return max((n for n in found if isinstance(n, int) and n < 2**30), default=0)
-
-
 def _keep_whole_entries(transaction: Transaction) -> set[int]:
     """Fold the entries up to the first that is damaged. Returns those that have blocks."""
     connection, bindings = transaction.connection, set()
-    init = None
-    with suppress(LedgerDamagedError, StopIteration):
-        init = chain.parse(next(chain.follow(chain.read(connection), None, whole=True))).body
-    if isinstance(init, Init):  # under the wrong key, every entry would look damaged
-        require_own_key(init.ledger_id, transaction.key)
+    links = chain.read(connection, schema.entries.c.seq > 0)
     with suppress(LedgerDamagedError):
-        for link in chain.follow(chain.read(connection), transaction.key, whole=True):
+        for link in chain.follow(links, transaction.key, whole=True):
             entry = chain.parse(link)
             integrity.check_blocks(connection, entry)
             fold.apply(transaction.books, entry)
@@ -175,32 +223,42 @@ def _set_aside(ledger: Ledger, transaction: Transaction, bindings: set[int]) -> 
     return path
 
 
-def _last_day(heads: list[Head], latest: date | None, through: date | None) -> date:
-    seen = max([day for day in (latest, *(head.day for head in heads)) if day], default=date.min)
+def _write_off(
+    known: _Heads, kept: int, written: int, latest: date | None, through: date | None
+) -> Recovery:
+    """How far the loss reaches, in entries and in cohorts."""
+    seen = max([day for day in (latest, *(h.day for h in known.all)) if day], default=date.min)
     if through is not None and through < seen:
         raise InputError(f"--through must be {seen} or later: the ledger had come that far")
-    return through or max(seen, days.today())
+    # A row may be dated tomorrow, and only the head folder would show that none was.
+    reachable = days.shift(days.today(), 0 if known.in_folder else 1)
+    return Recovery(
+        done=False,
+        kept=kept,
+        lost_up_to=max([written, kept, *(head.seq for head in known.all)]),
+        exhausted_through=through or max(seen, reachable),
+    )
 
 
 def _exhaust(ledger: Ledger, transaction: Transaction, through: date, approval: Approval) -> None:
     # The file goes in force first: a dataset or a larger budget may have come during the gap.
-    policy, before = ledger.policy, transaction.state.in_force()
-    observed = {state.id for state in before.values() if state.policy.mode == "observe"}
-    old_terms = {state.id: schedule.new_terms(state.policy, {}) for state in before.values()}
+    policy = ledger.policy
+    before = {key: state.policy for key, state in transaction.state.datasets.items()}
     change = difference(transaction.state, policy, approval)
     if change.changes:
         transaction.append(change)
-    for name, state in transaction.state.in_force().items():
-        dataset = policy.datasets[name]
+    # A removed dataset too: it may have spent during the gap, and it may come back.
+    for state in transaction.state.datasets.values():
+        dataset, old = state.policy, before.get(state.id, state.policy)
         live = days.without(Window(dataset.first_day, through), state.retired)
-        fresh = schedule.new_terms(dataset, policy.models_of(name))
-        old = old_terms.get(state.id, fresh)
+        terms = schedule.new_terms(dataset, {} if state.removed else policy.models_of(state.name))
+        epsilon, delta = max(terms.epsilon, old.budget.epsilon), max(terms.delta, old.budget.delta)
         transaction.append(
             Exhaustion(
                 dataset=state.id,
                 cohorts=payers(dataset, live),
                 through=through,
-                terms=old if old.epsilon > fresh.epsilon else fresh,
-                unbounded=dataset.mode == "observe" or state.id in observed,
+                terms=replace(terms, epsilon=epsilon, delta=delta),
+                unbounded="observe" in (dataset.mode, old.mode),
             )
         )

@@ -73,7 +73,10 @@ def info_of(row: sa.Row[Any]) -> BlockInfo:
 def fetch(connection: sa.Connection, row: sa.Row[Any]) -> bytes:
     table = schema.blocks
     where = (table.c.seq == row.seq, table.c.part == row.part)
-    data = connection.execute(sa.select(table.c.data).where(*where)).scalar()
+    return checked(row, connection.execute(sa.select(table.c.data).where(*where)).scalar())
+
+
+def checked(row: sa.Row[Any], data: object) -> bytes:
     if not isinstance(data, bytes) or hashlib.sha256(data).hexdigest() != row.sha256:
         raise damaged(f"the pseudonyms of entry {row.seq} were changed")
     return data

@@ -15,6 +15,7 @@ from dp_gate.ledger.entries import BODIES, Body, Entry, Release
 from dp_gate.ledger.keys import Key
 
 _WAY_BACK = "Nothing is spent until it is mended: `dp-gate recover` shows the way back."
+_ENCODER = json.JSONEncoder(default=repr)  # SQLite lets a damaged column hold bytes
 
 
 class Link(NamedTuple):
@@ -47,9 +48,13 @@ def forge(entry: Entry[Body], token: str | None, prev: str, key: Key) -> Link:
     return link._replace(hash=digest, mac=key.seal(digest))
 
 
-def check(link: Link, key: Key | None) -> None:
+def is_whole(link: Link, key: Key | None) -> bool:
     """Without the key, only an edit that did not also rewrite the hash shows."""
-    if link.hash != _digest(link) or (key is not None and link.mac != key.seal(link.hash)):
+    return link.hash == _digest(link) and (key is None or link.mac == key.seal(link.hash))
+
+
+def check(link: Link, key: Key | None) -> None:
+    if not is_whole(link, key):
         raise damaged(f"entry {link.seq} was changed")
 
 
@@ -64,14 +69,16 @@ def follow(links: Iterable[Link], key: Key | None, *, whole: bool) -> Iterator[L
         yield link
 
 
-def read(connection: sa.Connection, *where: sa.ColumnElement[bool]) -> Iterator[Link]:
+def read(
+    connection: sa.Connection, *where: sa.ColumnElement[bool], page_rows: int = 5000
+) -> Iterator[Link]:
     """Rows in ledger order, a page at a time."""
     table = schema.entries
-    query = sa.select(table).where(*where).order_by(table.c.seq).limit(5000)
+    query = sa.select(table).where(*where).order_by(table.c.seq).limit(page_rows)
     page = connection.execute(query).all()
     while page:
         yield from map(Link._make, page)
-        if len(page) < 5000:
+        if len(page) < page_rows:
             return
         page = connection.execute(query.where(table.c.seq > page[-1].seq)).all()
 
@@ -87,5 +94,5 @@ def parse(link: Link) -> Entry[Any]:
 
 
 def _digest(link: Link) -> str:
-    header = json.dumps([*link[:6], link.prev], default=repr)
+    header = _ENCODER.encode([*link[:6], link.prev])
     return hashlib.sha256(f"{header}\n{link.body}".encode()).hexdigest()

@@ -43,6 +43,8 @@ class Database:
                 "sqlite://", creator=self._connect_sqlite, poolclass=NullPool, hide_parameters=True
             )
         elif parsed.get_backend_name() == "postgresql":
+            if "@" in (parsed.host or ""):  # the rest of a password, which errors would repeat
+                raise PolicyError("in ledger.url, write an @ in the password as %40")
             self.name = redact(url)
             self._engine = _postgres_engine(parsed)
         else:
@@ -62,13 +64,12 @@ class Database:
         """A transaction that is alone in writing from its first statement on."""
         with self._begin("BEGIN IMMEDIATE", "READ COMMITTED") as connection:
             self._require_format(connection)
-            if self.file is None:
-                connection.execute(sa.update(schema.head).values(id=1))
+            self._take_turn(connection)
             yield connection
 
     @contextmanager
     def creating(self) -> Iterator[sa.Connection]:
-        """Like :meth:`writing`, for a database that may hold no ledger yet."""
+        """Like :meth:`writing`, for a database that holds no ledger yet, or has lost tables."""
         if self.file is not None:
             try:
                 self.file.parent.mkdir(parents=True, exist_ok=True)
@@ -80,19 +81,18 @@ class Database:
             if self.file is None:
                 connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_CREATION_LOCK)))
             if self.holds_ledger(connection):
-                self._require_format(connection)
-                connection.execute(sa.update(schema.head).values(id=1))
+                self._put_back_tables(connection)
+                self._take_turn(connection)
             yield connection
 
     def exists(self) -> bool:
-        try:
-            with self.reading():
-                return True
-        except LedgerMissingError:
+        if self.file is not None and not self.file.exists():
             return False
+        with self._begin("BEGIN", "REPEATABLE READ READ ONLY") as connection:
+            return self.holds_ledger(connection)
 
     def holds_ledger(self, connection: sa.Connection) -> bool:
-        return sa.inspect(connection).has_table(schema.VERSION_TABLE)
+        return any(self._has(connection, table) for table in (schema.version, schema.entries))
 
     def now(self, connection: sa.Connection) -> float:
         """Seconds since 1970, by the one clock that all of the ledger's hosts share."""
@@ -100,6 +100,17 @@ class Database:
             return time.time()
         query = "SELECT extract(epoch FROM clock_timestamp())"
         return float(connection.exec_driver_sql(query).scalar_one())
+
+    def _take_turn(self, connection: sa.Connection) -> None:
+        """Of the ways to lock, only an UPDATE is safe at every isolation level."""
+        if self.file is None:
+            connection.execute(sa.update(schema.head).values(seq=schema.head.c.seq))
+
+    def _has(self, connection: sa.Connection, table: sa.Table) -> bool:
+        if self.file is None:
+            return connection.scalar(sa.select(sa.func.to_regclass(table.name))) is not None
+        query = "SELECT 1 FROM sqlite_master WHERE type = 'table' AND name = ?"
+        return connection.exec_driver_sql(query, (table.name,)).first() is not None
 
     def _connect_sqlite(self) -> sqlite3.Connection:
         assert self.file is not None
@@ -147,8 +158,8 @@ class Database:
             or any(sign in cause for sign in signs)
         ):
             return LedgerDamagedError(
-                f"the ledger at {self.name} is damaged: {cause}. Restore a backup, or point "
-                "ledger.url at an empty database, and then run `dp-gate recover`."
+                f"the ledger at {self.name} is damaged: {cause}. Run `dp-gate recover`. If that "
+                "fails too, first restore a backup, or point ledger.url at an empty database."
             )
         return LedgerUnreachableError(f"cannot use the ledger at {self.name}: {cause}")
 
@@ -159,17 +170,33 @@ class Database:
         )
 
     def _require_format(self, connection: sa.Connection) -> None:
+        if self._has_present_format(connection):
+            return
         if not self.holds_ledger(connection):
             raise self._missing()
-        query = f"SELECT version_num FROM {schema.VERSION_TABLE}"
-        found = connection.exec_driver_sql(query).scalar()
-        if found is None:
-            raise LedgerDamagedError(f"the ledger at {self.name} has lost its format version")
-        if found != str(schema.FORMAT):
-            raise LedgerError(
-                f"the ledger at {self.name} has format {found}, and this dp-gate reads formats "
-                f"up to {schema.FORMAT}. Install a newer dp-gate."
-            )
+        raise LedgerDamagedError(
+            f"the ledger at {self.name} has lost its format version. Run `dp-gate recover`."
+        )
+
+    def _has_present_format(self, connection: sa.Connection) -> bool:
+        """False where no format is stored. A newer one is refused."""
+        if not self._has(connection, schema.version):
+            return False
+        found = [str(version) for version in connection.scalars(sa.select(schema.version))]
+        for version in found:
+            if version.isdecimal() and int(version) > schema.FORMAT:
+                raise LedgerError(
+                    f"the ledger at {self.name} has format {version}, and this dp-gate reads "
+                    f"formats up to {schema.FORMAT}. Install a newer dp-gate."
+                )
+        return found == [str(schema.FORMAT)]
+
+    def _put_back_tables(self, connection: sa.Connection) -> None:
+        if not self._has_present_format(connection):
+            schema.version.create(connection, checkfirst=True)
+            connection.execute(sa.delete(schema.version))
+            connection.execute(sa.insert(schema.version).values(version_num=str(schema.FORMAT)))
+        schema.metadata.create_all(connection)
 
 
 def _postgres_engine(url: sa.URL) -> sa.Engine:

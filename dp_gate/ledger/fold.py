@@ -60,6 +60,8 @@ def apply(books: Books, entry: e.Entry[e.Body]) -> None:
         case e.Exhaustion():
             dataset = state.datasets[body.dataset]
             for spend in _stored(books, dataset, None, body.cohorts, body.terms, entry.seq):
+                # An override may be among the lost entries.
+                spend.terms = _raised(spend.terms, body.terms.epsilon, body.terms.delta)
                 spend.exhaust(unbounded=body.unbounded)
             _see(dataset, body.through)
         case e.Refusal() | e.Note():
@@ -103,11 +105,11 @@ def _override(dataset: DatasetState, body: e.Override) -> None:
     for _, cohort, spend in dataset.spends():
         if days.holds(body.cohorts, cohort):
             spend.promised = spend.promised or spend.terms
-            spend.terms = replace(
-                spend.terms,
-                epsilon=max(spend.terms.epsilon, body.epsilon),
-                delta=max(spend.terms.delta, body.delta),
-            )
+            spend.terms = _raised(spend.terms, body.epsilon, body.delta)
+
+
+def _raised(terms: Terms, epsilon: float, delta: float) -> Terms:
+    return replace(terms, epsilon=max(terms.epsilon, epsilon), delta=max(terms.delta, delta))
 
 
 def _release(books: Books, seq: int, release: e.Release) -> None:

@@ -5,7 +5,8 @@ elsewhere shows that entries are missing.
 """
 
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import date
 
@@ -14,6 +15,7 @@ from dp_gate.files import Place
 
 _TOKEN = re.compile(r"([0-9a-f]{16})-(\d{1,18})-(\d{8})-([0-9a-f]{32})")
 _SUSPECT = "damage-found"
+_PROBE = "can-write"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,11 +55,21 @@ class HeadFolder:
         return []
 
     def advance(self, head: Head) -> None:
-        try:
+        with self._writing():
             (self.place / str(head)).write(b"")
             for older in self.read():
                 if older.seq < head.seq:
                     (self.place / str(older)).remove()
+
+    def require_writable(self) -> None:
+        with self._writing():
+            (self.place / _PROBE).write(b"")
+            (self.place / _PROBE).remove()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
             raise LedgerUnreachableError(
                 f"cannot write the ledger's head in {self.place}: {error.strerror or error}. "

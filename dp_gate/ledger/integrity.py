@@ -2,17 +2,19 @@
 
 from collections import deque
 from collections.abc import Iterable
+from itertools import islice
 
 import sqlalchemy as sa
 
 from dp_gate.errors import LedgerDamagedError
-from dp_gate.ledger import blocks, chain, schema
+from dp_gate.ledger import blocks, chain, fold, schema
 from dp_gate.ledger.entries import Binding, Body, Entry
 from dp_gate.ledger.heads import Head
-from dp_gate.ledger.state import Books
+from dp_gate.ledger.state import Books, Register
 from dp_gate.ledger.transaction import Snapshot
 
 _SLICE = 1000
+_FEW_RECORDS = 2**18
 
 
 def reaches(ledger: Snapshot, head: Head) -> bool:
@@ -48,29 +50,29 @@ def check_heads(ledger: Snapshot, heads: Iterable[Head]) -> None:
 def check_live(ledger: Snapshot) -> None:
     """Check every entry since the oldest live charge, and in rotation a slice of the older ones.
 
-    The work does not grow with the ledger's age, and no live spend rests on an unchecked entry.
+    The work hardly grows with the ledger's age, and no live spend rests on an unchecked entry.
     """
     datasets = ledger.state.datasets.values()
     since = min((spend.since for d in datasets for _, _, spend in d.spends()), default=ledger.seq)
-    seq = schema.entries.c.seq
+    # The hash picks the turn: positions advance in strides that could skip a slice for good.
+    turn = int(ledger.hash[:12], 16)
     if since <= _SLICE:
-        _walk(ledger, whole=True)
+        _walk(ledger, 0)
     else:
-        _walk(ledger, seq >= since, whole=False)
-        # The hash picks the slice: positions advance in strides that could skip some for good.
-        start = int(ledger.hash[:8], 16) % -(-since // _SLICE) * _SLICE
-        _walk(ledger, seq >= start, seq <= start + _SLICE + 1, whole=start == 0)
-    stored = ledger.connection.scalar(sa.select(sa.func.count()).select_from(schema.blocks))
-    if stored != sum(register.blocks for d in datasets for register in d.registers.values()):
-        raise chain.damaged("pseudonyms are missing or were added")
+        _walk(ledger, since)
+        _walk(ledger, turn % -(-since // _SLICE) * _SLICE, most=_SLICE + 1)
+    lost = sum(resumed - kept - 1 for kept, resumed in ledger.state.gaps)
+    if _count(ledger, schema.entries) != ledger.seq - lost:
+        raise chain.damaged("entries are missing or were added")
+    _check_some_blocks(ledger, turn)
 
 
 def check_all(ledger: Snapshot) -> None:
     """Check every entry and block, and that the derived tables are what the entries give."""
+    check_live(ledger)
     rebuilt = Books()
     for entry, rebuilt in ledger.replay():  # noqa: B007
         check_blocks(ledger.connection, entry)
-    check_live(ledger)
     if rebuilt.live != ledger.state or any(
         rebuilt.retired(key) != ledger.books.retired(key) for key in ledger.state.datasets
     ):
@@ -88,5 +90,33 @@ def check_blocks(connection: sa.Connection, entry: Entry[Body]) -> None:
         blocks.fetch(connection, row)
 
 
-def _walk(ledger: Snapshot, *where: sa.ColumnElement[bool], whole: bool) -> None:
-    deque(chain.follow(chain.read(ledger.connection, *where), ledger.key, whole=whole), maxlen=0)
+def _check_some_blocks(ledger: Snapshot, turn: int) -> None:
+    """All of them while they are few, and then one in rotation. A look-up checks what it reads."""
+    datasets, table = ledger.state.datasets.values(), schema.blocks
+    registers = {(d.id, name): own for d in datasets for name, own in d.registers.items()}
+    count = sum(register.blocks for register in registers.values())
+    if _count(ledger, table) != count:
+        raise chain.damaged("pseudonyms are missing or were added")
+    in_order = table.c.seq, table.c.part
+    if count > _SLICE or sum(register.records for register in registers.values()) > _FEW_RECORDS:
+        picked = sa.select(*in_order).order_by(*in_order).offset(turn % count).limit(1)
+        seq, part = ledger.connection.execute(picked).one()
+        for row in blocks.index(ledger.connection, table.c.seq == seq, table.c.part == part):
+            blocks.fetch(ledger.connection, row)
+        return
+    found: dict[tuple[str, str], Register] = {}
+    for row in ledger.connection.execute(sa.select(table).order_by(*in_order)).all():
+        blocks.checked(row, row.data)
+        fold.extend(found.setdefault((row.dataset, row.register), Register()), blocks.info_of(row))
+    if found != registers:
+        raise chain.damaged("pseudonyms were changed")
+
+
+def _count(ledger: Snapshot, table: sa.Table) -> int | None:
+    return ledger.connection.scalar(sa.select(sa.func.count()).select_from(table))
+
+
+def _walk(ledger: Snapshot, start: int, *, most: int | None = None) -> None:
+    where = schema.entries.c.seq >= start
+    links = islice(chain.read(ledger.connection, where, page_rows=most or 5000), most)
+    deque(chain.follow(links, ledger.key, whole=start == 0), maxlen=0)

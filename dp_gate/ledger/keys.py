@@ -1,6 +1,8 @@
 """The secret that pseudonyms and the ledger's seals rest on. It never enters the database."""
 
+import functools
 import hmac
+import logging
 import os
 import secrets
 from pathlib import Path
@@ -43,6 +45,8 @@ def find_key(policy: Policy) -> Key | None:
         where = str(key_path(policy))
         try:
             text = key_path(policy).read_text(encoding="utf-8-sig", errors="replace")
+            if os.name == "posix" and key_path(policy).stat().st_mode & 0o004:
+                _warn_of_open_key(where)
         except OSError:
             text = None
     if text is None:
@@ -56,6 +60,14 @@ def find_key(policy: Policy) -> Key | None:
     return Key(secret)
 
 
+@functools.cache
+def _warn_of_open_key(path: str) -> None:
+    """Once, and no refusal: mounted secrets often come with a mode that nobody can change."""
+    logging.getLogger("dp_gate").warning(
+        "Every user of this host can read the ledger's key. Run: chmod 600 %s", path
+    )
+
+
 def require_key(policy: Policy) -> Key:
     if key := find_key(policy):
         return key
@@ -66,7 +78,8 @@ def require_key(policy: Policy) -> Key:
         )
     raise LedgerMissingError(
         f"cannot read the ledger's key at {key_path(policy)}. Put back the key that "
-        "`dp-gate init` made, readable by this user."
+        "`dp-gate init` made, readable by this user. If it is lost, point ledger.url at an empty "
+        "database and run `dp-gate recover`."
     )
 
 

@@ -27,6 +27,8 @@ class Ledger:
         default = str(key_path(policy).with_suffix(".head"))
         self.heads = HeadFolder(policy.locate(head) if head else default)
         self._witnesses = list(witnesses)
+        self.written: Head | None = None
+        """Where the last write through this object left the ledger."""
 
     def witnessed(self) -> list[Head]:
         return [head for witness in self._witnesses for head in witness()]
@@ -72,6 +74,7 @@ class Ledger:
             yield transaction
             if transaction.changed:
                 transaction.seal(stored)
+        self.written = transaction.head
         if transaction.changed:
             self.heads.advance(transaction.head)
 

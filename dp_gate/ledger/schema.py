@@ -7,6 +7,10 @@ VERSION_TABLE = "dp_gate_format"  # Dagster and Airflow have Alembic tables of t
 
 metadata = sa.MetaData()
 
+version = sa.Table(
+    VERSION_TABLE, sa.MetaData(), sa.Column("version_num", sa.String(32), primary_key=True)
+)
+
 entries = sa.Table(
     "dp_gate_entries",
     metadata,

@@ -7,13 +7,14 @@ import os
 import socket
 from collections.abc import Iterator, Mapping
 from datetime import UTC, date, datetime
+from itertools import islice
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
 from dp_gate.errors import LedgerDamagedError
 from dp_gate.ledger import blocks, chain, fold, schema
-from dp_gate.ledger.entries import Binding, Body, End, Entry, kinds_of
+from dp_gate.ledger.entries import Binding, Body, End, Entry, Init, kinds_of
 from dp_gate.ledger.heads import Head
 from dp_gate.ledger.keys import Key
 from dp_gate.ledger.outbox import Outbox
@@ -166,15 +167,11 @@ def load(
     connection: sa.Connection, key: Key | None
 ) -> tuple[Books, tuple[int, str], dict[str, str]]:
     """The derived tables, once they are known to be as the last writer sealed them."""
-    heads = connection.execute(sa.select(schema.head)).all()
-    documents = {row.name: row.body for row in connection.execute(sa.select(schema.state))}
-    if len(heads) != 1 or heads[0].digest != _digest(heads[0].seq, heads[0].hash, documents):
-        raise chain.damaged("its derived tables were changed")
-    head, books = heads[0], Books(**documents)
-    if key is not None:
-        require_own_key(books.live.ledger_id, key)
-        if head.mac != key.seal(head.digest):
-            raise chain.damaged("its derived tables were changed")
+    head, documents = sealed(connection, key)
+    try:
+        books = Books(**documents)
+    except (TypeError, ValueError):
+        raise chain.damaged("its derived tables cannot be read") from None
     table = schema.entries
     last = connection.execute(sa.select(table).order_by(table.c.seq.desc()).limit(1)).first()
     if last is None or (last.seq, last.hash) != (head.seq, head.hash):
@@ -183,17 +180,38 @@ def load(
     return books, (head.seq, head.hash), documents
 
 
-def require_own_key(ledger_id: str, key: Key) -> None:
+def sealed(connection: sa.Connection, key: Key | None) -> tuple[sa.Row[Any], dict[str, str]]:
+    """The head row and the state's documents, provided that their seal holds."""
+    heads = connection.execute(sa.select(schema.head)).all()
+    documents = {row.name: row.body for row in connection.execute(sa.select(schema.state))}
+    if len(heads) == 1 and heads[0].digest == _digest(heads[0].seq, heads[0].hash, documents):
+        if key is None or heads[0].mac == key.seal(heads[0].digest):
+            return heads[0], documents
+        require_key_of(connection, key)
+    raise chain.damaged("its derived tables were changed")
+
+
+def require_key_of(connection: sa.Connection, key: Key) -> None:
+    """Tell a wrong key from damage: under it, every entry would look changed."""
+    links = list(islice(chain.read(connection, page_rows=2), 2))
+    if links and chain.is_whole(links[0], None) and not any(chain.is_whole(k, key) for k in links):
+        first = chain.parse(links[0]).body
+        if isinstance(first, Init):
+            require_own_key(first.ledger_id, key)
+
+
+def require_own_key(ledger_id: str, key: Key, holder: str = "the database") -> None:
     if ledger_id != key.ledger_id:
         raise LedgerDamagedError(
-            f"the key belongs to ledger {key.ledger_id}, but the database holds ledger "
-            f"{ledger_id}. Either the key is the wrong one or the database was replaced; put the "
-            "matching one back."
+            f"the key belongs to ledger {key.ledger_id}, but {holder} holds ledger {ledger_id}. "
+            f"Either the key is the wrong one or {holder} was replaced; put the matching one "
+            "back. If that is lost, point ledger.url at an empty database and run "
+            "`dp-gate recover`."
         )
 
 
 def _digest(seq: int, last_hash: str, documents: Mapping[str, str]) -> str:
-    parts = {name: hashlib.sha256(str(t).encode()).hexdigest() for name, t in documents.items()}
+    parts = {str(n): hashlib.sha256(str(t).encode()).hexdigest() for n, t in documents.items()}
     text = json.dumps([seq, last_hash, parts], sort_keys=True, default=repr)
     return hashlib.sha256(text.encode()).hexdigest()
 

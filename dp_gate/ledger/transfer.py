@@ -4,7 +4,7 @@ import base64
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,9 @@ import sqlalchemy as sa
 
 from dp_gate.errors import InputError, LedgerDamagedError, LedgerError, LedgerExistsError
 from dp_gate.files import writing_atomically
-from dp_gate.ledger import chain, integrity, schema
+from dp_gate.ledger import chain, guards, integrity, schema
 from dp_gate.ledger.heads import Head
-from dp_gate.ledger.keys import require_key
+from dp_gate.ledger.keys import Key, require_key
 from dp_gate.ledger.ledger import Ledger
 from dp_gate.ledger.transaction import require_own_key
 
@@ -48,24 +48,90 @@ def dump(connection: sa.Connection, path: Path, ledger_id: str) -> None:
 def restore(ledger: Ledger, path: Path) -> Head:
     """Fill a database that holds no ledger. The derived tables are rebuilt, not copied."""
     key = require_key(ledger.policy)
-    require_own_key(_check_file(path), key)
+    require_own_key(_check_file(path), key, str(path))
     with ledger.database.creating() as connection:
         if ledger.database.holds_ledger(connection):
             raise LedgerExistsError(
                 f"{ledger.database.name} holds a ledger, which is never overwritten. Point "
                 "ledger.url at an empty database."
             )
-        with ledger.rewrite(connection, key) as transaction, path.open("rb") as file:
-            for record in map(json.loads, file):
-                table, row = _TABLES.get(record.get("table")), record.get("row")
-                if table is schema.entries:
-                    transaction.adopt(chain.Link(**row))
-                elif table is schema.blocks:
-                    connection.execute(sa.insert(table), row | {"data": _to_bytes(row["data"])})
-                elif table is not None:
+        with ledger.rewrite(connection, key) as transaction:
+            for table, row in _rows(path):
+                if table is not schema.entries:
                     connection.execute(sa.insert(table), row)
+                    continue
+                link = chain.Link(**row)
+                if not chain.is_whole(link, key) or link.prev != transaction.hash:
+                    raise LedgerDamagedError(
+                        f"{path} is damaged at entry {link.seq}, so nothing was restored"
+                    )
+                transaction.adopt(link)
+            if not transaction.seq:
+                raise LedgerDamagedError(f"{path} holds no entries, so nothing was restored")
             integrity.check_all(transaction)
     return transaction.head
+
+
+def patch(connection: sa.Connection, key: Key, path: Path, heads: Iterable[Head]) -> list[int]:
+    """Replace damaged or missing entries and blocks with an export's. Returns their positions.
+
+    An entry is taken only if a later one or a head names its hash, so an export from another
+    branch of the ledger's history adds nothing.
+    """
+    require_own_key(_check_file(path), key, str(path))
+    guards.remove(connection)
+    entries, whole, named = schema.entries, {}, {head.hash for head in heads}
+    for link in chain.read(connection):
+        if chain.is_whole(link, key):
+            whole[link.seq] = link.hash
+            named.add(link.prev[:32])
+    shared, spare, patched = set(), [], set()
+    for link in (chain.Link(**row) for table, row in _rows(path) if table is entries):
+        if whole.get(link.seq) == link.hash:
+            shared.add(link.seq)
+        elif link.seq not in whole and chain.is_whole(link, key):
+            spare.append(link)
+    for link in reversed(spare):
+        if link.hash[:32] in named:
+            in_its_place = (entries.c.seq == link.seq) | (entries.c.hash == link.hash)
+            connection.execute(sa.delete(entries).where(in_its_place))
+            connection.execute(sa.insert(entries), link._asdict())
+            named.add(link.prev[:32])
+            patched.add(link.seq)
+    shared |= patched
+    for table, row in _rows(path):
+        if table is schema.blocks and row["seq"] in shared and _patch_block(connection, row):
+            patched.add(row["seq"])
+    return sorted(patched)
+
+
+def _patch_block(connection: sa.Connection, row: dict[str, Any]) -> bool:
+    table = schema.blocks
+    where = (table.c.seq == row["seq"], table.c.part == row["part"])
+    stored = connection.execute(sa.select(table).where(*where)).first()
+    if hashlib.sha256(row["data"]).hexdigest() != row["sha256"] or (
+        stored is not None and stored._asdict() == row
+    ):
+        return False
+    connection.execute(sa.delete(table).where(*where))
+    connection.execute(sa.insert(table), row)
+    return True
+
+
+def _rows(path: Path) -> Iterator[tuple[sa.Table, dict[str, Any]]]:
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                record = json.loads(line)
+                if "table" not in record:
+                    continue
+                table = _TABLES[record["table"]]
+                row = {column.name: record["row"][column.name] for column in table.c}
+                if table is schema.blocks:
+                    row["data"] = base64.b64decode(row["data"])
+            except (ValueError, KeyError, TypeError):
+                raise LedgerDamagedError(f"line {number} of {path} is damaged") from None
+            yield table, row
 
 
 def _records(connection: sa.Connection, ledger_id: str) -> Iterator[dict[str, Any]]:
@@ -100,7 +166,3 @@ def _check_file(path: Path) -> str:
 
 def _to_text(data: bytes) -> str:
     return base64.b64encode(data).decode()
-
-
-def _to_bytes(text: str) -> bytes:
-    return base64.b64decode(text)

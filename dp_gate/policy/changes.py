@@ -15,6 +15,7 @@ Stored = dict[str, Any]
 _HARMLESS = re.compile(
     r"rows_per_day|retry_reserve|renamed_from|report\..*|unit\.(max_rows|units_per_window)"
 )
+_AUTHORITY = re.compile(r"([^/?]*@)?(\[[^]]*]|[^/?:@]*)(:\d+)?([/?]|$)")
 _MAY_GROW = ("forbidden_features", "segments.values")
 
 
@@ -47,9 +48,19 @@ def to_stored(table: Dataset | Model) -> Stored:
 
 def redact(url: str) -> str:
     """A URL without its password and its query, either of which may hold a secret."""
-    if "://" not in url:
+    return "::".join(map(_redact_one, re.split(r"::(?=[\w+]+://)", url)))  # fsspec chains URLs
+
+
+def _redact_one(url: str) -> str:
+    scheme, found, rest = url.partition("://")
+    if not found:
         return url
-    return re.sub(r"\?.*", "", re.sub(r"(://[^:/@]*):.*@", r"\1@", url, flags=re.S), flags=re.S)
+    # Where no host follows, the password holds a raw / or ?, and ends at the last @.
+    plain = _AUTHORITY.match(rest)
+    login = (plain[1] or "") if plain else rest[: rest.rfind("@") + 1]
+    user = login.removesuffix("@").partition(":")[0]
+    shown = f"{user}@" if user and not scheme.startswith("http") else ""  # there, often a token
+    return f"{scheme}://{shown}{rest[len(login) :].partition('?')[0]}"
 
 
 def dataset_changes(name: str, old: Stored | None, new: Stored | None) -> list[Change]:

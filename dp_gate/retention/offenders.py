@@ -2,10 +2,13 @@
 
 import csv
 import io
+import logging
 import os
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import date
+from itertools import chain, islice, tee
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +18,18 @@ import pyarrow as pa
 from dp_gate import days, sources
 from dp_gate.errors import InputError
 from dp_gate.files import write_atomically
-from dp_gate.ledger import Ledger, Snapshot
+from dp_gate.ledger import Ledger, Snapshot, blocks
 from dp_gate.ledger.keys import require_key
 from dp_gate.ledger.state import DatasetState
 from dp_gate.policy import Dataset
-from dp_gate.policy.sources import FilesSource
+from dp_gate.policy.sources import FilesSource, Source
 from dp_gate.records.membership import UNKNOWN, Mask, repeated, within
+from dp_gate.records.pseudonyms import pseudonyms
 from dp_gate.retention import evidence
-from dp_gate.retention.scan import applied, read_source, source_columns
-from dp_gate.retention.sighting import Placement, Sighting, place, sight
+from dp_gate.retention.scan import applied
+from dp_gate.retention.sighting import Placement, Sighting, holds, place, sight
+
+log = logging.getLogger("dp_gate")
 
 MAX_LISTED = 1_000_000
 """For each source and problem. The counts that are returned are of all rows."""
@@ -37,35 +43,71 @@ def write_offenders(
     if os.path.lexists(out):
         raise InputError(f"{out} exists, and is left as it is; name a new file")
     with ledger.read() as snapshot:
-        dataset_id = applied(snapshot, policy, name).id
+        applied(snapshot, policy, name)
+    places = dataset.sources if rows is None else {rows: FilesSource(kind="files", path=rows)}
+    folder = policy.folder if rows is None else Path.cwd()
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(["source", "problem", "cohort", *dataset.id_columns, dataset.time_column])
     counts: Counter[tuple[str, str]] = Counter()
-    for source in dataset.sources if rows is None else [rows]:
-        if rows is None:
-            ids, time = source_columns(policy, name, source)
-            tables = list(read_source(policy, name, source))
-        else:
-            ids, time = dataset.id_columns, dataset.time_column
-            file = FilesSource(kind="files", path=rows)
-            tables = list(sources.scan(file, [*ids, time], Path.cwd()))
-        seen = sight(tables, ids, time, dataset, require_key(policy), dataset_id)
-        with ledger.read() as snapshot:
-            state = snapshot.state.dataset(name)
-            placement, problems = _problems(snapshot, state, dataset, seen, day)
-        for problem, found in problems.items():
-            counts[source, problem] += int(found.sum())
-            listed = np.flatnonzero(found)[:MAX_LISTED]
-            for at, values in zip(listed, _rows(tables, listed, [*ids, time]), strict=True):
-                number = placement.cohorts[at]
-                cohort = "" if number == UNKNOWN else days.from_number(number)
-                writer.writerow(map(_cell, [source, problem, cohort, *values]))
+    unreadable: dict[str, InputError] = {}
+    for label, source in places.items():
+        try:
+            for problem, count, listed in _search(ledger, name, source, folder, day):
+                counts[label, problem] = count
+                writer.writerows(map(_cell, [label, problem, *row]) for row in listed)
+        except InputError as error:
+            unreadable[label] = error
+    if len(unreadable) == len(places):
+        raise next(iter(unreadable.values()))
+    for label, failure in unreadable.items():
+        log.warning("The rows of %s are not listed: %s", label, failure)
     try:
         write_atomically(out, text.getvalue().encode(), private=True)
     except OSError as error:
         raise InputError(f"cannot write {out}: {error.strerror}") from None
-    return +counts
+    return counts
+
+
+def _search(
+    ledger: Ledger, name: str, source: Source, folder: Path, day: date
+) -> Iterator[tuple[str, int, Iterator[list[Any]]]]:
+    """Each problem that a source has, with its count and its rows."""
+    dataset, key = ledger.policy.datasets[name], require_key(ledger.policy)
+    ids, time = source.id_columns or dataset.id_columns, source.time_column or dataset.time_column
+    with ledger.read() as snapshot:
+        dataset_id = snapshot.state.dataset(name).id
+    stream, unit_columns = _open(source, [*ids, time], dataset, folder)
+    # A second read could give other rows, so they are kept, as far as `sight` lets them come.
+    first, second = tee(stream)
+    seen, tables = sight(first, ids, time, dataset, key, dataset_id), list(second)
+    secret = key.for_pseudonyms(dataset_id, "units")
+    units = [pseudonyms({c: t[c] for c in unit_columns}, secret) for t in tables if unit_columns]
+    with ledger.read() as snapshot:
+        state = snapshot.state.dataset(name)
+        placement, problems = _problems(snapshot, state, dataset, seen, day)
+        if units:
+            missing = problems["missing_unit"] = np.concatenate([own.missing for own in units])
+            values = np.concatenate([own.values for own in units])
+            problems["erased"] |= holds(snapshot, state, blocks.ERASED_UNITS, values) & ~missing
+    for problem, found in problems.items():
+        if len(positions := np.flatnonzero(found)):
+            listed = positions[:MAX_LISTED]
+            numbers = placement.cohorts[listed].tolist()
+            cohorts = (None if n == UNKNOWN else days.from_number(n) for n in numbers)
+            pairs = zip(cohorts, _rows(tables, listed, [*ids, time]), strict=True)
+            yield problem, len(positions), ([cohort, *cells] for cohort, cells in pairs)
+
+
+def _open(
+    source: Source, columns: list[str], dataset: Dataset, folder: Path
+) -> tuple[Iterator[pa.Table], list[str]]:
+    """A source's tables, and the unit's columns if it has them: a source need not."""
+    if dataset.unit is not None:
+        with suppress(InputError):
+            tables = sources.scan(source, [*columns, *dataset.unit.columns], folder)
+            return chain(list(islice(tables, 1)), tables), dataset.unit.columns
+    return sources.scan(source, columns, folder), []
 
 
 def _problems(
@@ -74,14 +116,15 @@ def _problems(
     placed = place(ledger, state, seen)
     due = evidence.due(state, dataset, day)
     dated = seen.dates != UNKNOWN
+    earliest = np.minimum(placed.cohorts, seen.dates)
     return placed, {
         "due": within(placed.cohorts, due) | within(seen.dates, due),
-        "retired": within(placed.cohorts, state.retired),
+        "retired": within(placed.cohorts, state.retired) | within(seen.dates, state.retired),
         "erased": placed.erased,
         "repeated_id": repeated(seen.ids) & ~seen.no_id,
         "missing_id": seen.no_id,
         "missing_time": ~dated,
-        "before_first_day": dated & (placed.cohorts < days.to_number(dataset.first_day)),
+        "before_first_day": dated & (earliest < days.to_number(dataset.first_day)),
         "future": placed.future,
     }
 
