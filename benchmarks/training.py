@@ -12,7 +12,6 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from datetime import date
 from itertools import chain, repeat
 from statistics import median
 from typing import Any
@@ -130,10 +129,8 @@ def grant_for(rows: pd.DataFrame, rate: float, steps: int) -> Grant:
     """A grant with no ledger behind it. A step never touches the ledger."""
     return Grant(
         keeper=Mock(check_lease=lambda: None),
-        release=1,
-        model="benchmark",
-        day=date(2026, 1, 1),
-        segment=None,
+        decision=Mock(release=1),
+        head="",
         mechanisms={
             "training": DpSgd(sample_rate=rate, noise_multiplier=NOISE_MULTIPLIER, steps=steps)
         },

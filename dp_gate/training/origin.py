@@ -1,7 +1,6 @@
 """A retrain's first weights: freshly drawn, an earlier release, or declared public."""
 
 import copy
-import hashlib
 
 import torch
 from torch import Tensor, nn
@@ -45,8 +44,6 @@ def _parent(grant: Grant, warm_start: object) -> StoredModel | None:
         return grant.previous() if warm_start else None
     if not isinstance(warm_start, StoredModel):
         raise InputError("warm_start must be True, False or a model from load_model(path)")
-    if hashlib.sha256(warm_start.data).hexdigest() != warm_start.receipt.sha256:
-        raise UnsoundError(f"{warm_start.path} is not the file that its receipt describes")
     grant.check_parent(warm_start)
     return warm_start
 

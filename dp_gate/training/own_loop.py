@@ -39,7 +39,10 @@ class LoopOptimizer(MeteredOptimizer):
         self._units = Units(0 if started.table is None else len(started.table), started.units)
         self._drawn: tuple[Part, Batch] | None = None
         self._recorder = Recorder(module, batch_first=recipe.batch_first)
-        self._handles = [module.register_forward_pre_hook(Hook(self._on_input), with_kwargs=True)]
+        self._handles = [
+            module.register_forward_pre_hook(Hook(self._on_input), with_kwargs=True),
+            module.register_forward_hook(Hook(self._on_output)),
+        ]
         self._criterion_unused = False
         if isinstance(criterion := recipe.objective.loss, nn.Module):
             self._handles.append(criterion.register_forward_hook(Hook(self._on_criterion)))
@@ -80,7 +83,7 @@ class LoopOptimizer(MeteredOptimizer):
             )
         if len(part.rows):
             self.accumulate(gradients, part.sizes)
-        self._drawn = self._recorder.rows = None
+        self._drawn = None
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = super().step(closure)
@@ -111,6 +114,9 @@ class LoopOptimizer(MeteredOptimizer):
             given = [value for value in leaves((args, kwargs)) if isinstance(value, Tensor)]
             if given and all(any(_same(value, own) for own in drawn) for value in given):
                 self._recorder.rows = len(batch)
+
+    def _on_output(self, *_: object) -> None:
+        self._recorder.rows = None
 
     def _on_criterion(self, *_: object) -> None:
         self._criterion_unused = False

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -46,9 +47,10 @@ class Recipe:
     ) -> tuple[Batch, int]:
         """Some encoded rows that are not private, and the floats that a row's gradient takes."""
         dtype = trainable(module)[0].dtype
-        encoded = check_features(
-            self.features, dtype, columns=columns, example=self.example, by_unit=by_unit
-        )
+        with warnings.catch_warnings(action="ignore"):  # Such as the logarithm of an outlier.
+            encoded = check_features(
+                self.features, dtype, columns=columns, example=self.example, by_unit=by_unit
+            )
         trial = partial(self.try_on, module, encoded, max_grad_norm, self.example is not None)
         return encoded, on_public_rows("the module or the loss", trial)
 

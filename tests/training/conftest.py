@@ -63,10 +63,8 @@ def grant_for():
         keeper = Notebook()
         grant = Grant(
             keeper=keeper,
-            release=1,
-            model="ranker",
-            day=date(2026, 2, 1),
-            segment=None,
+            decision=SimpleNamespace(release=1, model="ranker", day=date(2026, 2, 1), segment=None),
+            head="",
             mechanisms={"training": DpSgd(sample_rate=q, noise_multiplier=sigma, steps=steps)},
             max_grad_norm=bound,
             expected_units=expected,

@@ -96,6 +96,7 @@ HEALTHY = {
     "map to NaN": lambda r: r.city.map(CITIES),
     "map that raises": lambda r: [CITIES[city] for city in r.city],
     "map and cast": lambda r: r.city.map(CITIES).astype(int),
+    "logarithm": lambda r: np.log(r.month),
     "fixed vocabulary": lambda r: pd.Index(list(CITIES)).get_indexer(r.city),
     "table of months": lambda r: np.linspace(0, 1, 12)[r.month - 1],
     "time": lambda r: np.sin(r["at"].dt.tz_convert("America/New_York").dt.hour),
@@ -106,12 +107,14 @@ HEALTHY = {
 
 
 @pytest.mark.parametrize("name", HEALTHY)
-def test_healthy_features_pass(grant_for, rows, plain, name):
+def test_healthy_features_pass(grant_for, rows, plain, name, caplog, recwarn):
     grant, before = grant_for(rows), rows.copy()
     features = with_column(HEALTHY[name])
     module = training.fit(grant, nn.Linear(2, 2), features=features, loss=plain["loss"])
     assert module.weight.isfinite().all()
     pd.testing.assert_frame_equal(rows, before)
+    assert not caplog.records
+    assert not recwarn.list
 
 
 def test_synthetic_rows_have_the_types_of_the_private_ones(plain):
@@ -142,8 +145,19 @@ def test_synthetic_rows_have_the_types_of_the_private_ones(plain):
     assert all(dtypes == columns.dtypes.to_dict() for dtypes in seen)
 
 
+def test_a_map_that_raises_on_unknown_text_is_still_checked_for_free(refused_for_free, rows):
+    vocabularies = {"tier": ["free", "paid"], "city": list(CITIES)}
+
+    def scaled(rows):
+        codes = [rows[name].map(words.index) for name, words in vocabularies.items()]
+        return sum(codes) + rows.zone.map({"N": 0, "S": 1}).astype(int) + rows.z / rows.z.max()
+
+    wider = rows.assign(tier="paid", zone="N")
+    refused_for_free("features of other rows", rows=wider, features=with_column(scaled))
+
+
 def picky(rows):
-    if not rows.city.isin(CITIES).all():
+    if not (rows.city.str.len() == 4).all() or rows.city.str.isdigit().any():
         raise ValueError("unknown city")
     return rows.z
 

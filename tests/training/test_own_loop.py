@@ -135,6 +135,13 @@ def test_only_the_loaders_own_batch_is_trained_on(loop, swap):
         loop.module(swap(inputs)).sum().backward()
 
 
+def test_a_layer_called_beside_the_checked_module_raises(loop):
+    inputs, _ = next(iter(loop.loader))
+    total = loop.module(inputs).sum() + loop.module[0](inputs.flip(0)).sum()
+    with pytest.raises(UnsoundError, match="not from the batch that the loader just gave"):
+        total.backward()
+
+
 def test_scoring_public_rows_in_the_middle_of_a_step_is_harmless(loop):
     loop.backward()
     loop.module(torch.ones(3, 2))
