@@ -1,0 +1,72 @@
+"""A small project, and a real Dagster instance to run its assets in."""
+
+import dagster as dg
+import pandas as pd
+import pytest
+
+from dp_gate.dagster import GateResource, gate_definitions, gated_model
+
+DAILY = dg.DailyPartitionsDefinition(start_date="2026-01-01")
+
+
+class Pipeline:
+    """Each release takes 40% of the budget, so a cohort affords two and refuses the third."""
+
+    def __init__(self, project, instance):
+        self.project, self.instance = project, instance
+        self.daily = DAILY
+        self.gate = GateResource(policy=project.path, ui_url="http://dagster.test/")
+        self.trained = []
+        # A Gaussian costs α/2σ² = 3/1.69 at order 6, and ε 8 at δ 1e-9 leaves room for 4.396.
+        project.edit(
+            dataset={"retention_days": 4, "rows_per_day": 3},
+            model={"window_days": 2, "sample_rate": 1.0, "steps": 1, "noise_multiplier": 1.3},
+        )
+        project.store(project.rows(0, 1, 2))
+
+    def load(self, window):
+        return pd.read_parquet(self.project.folder / "data/events")
+
+    def train(self, grant):
+        """Stands where training.fit would, so that most tests need no torch."""
+        self.trained.append(grant.start("training").rows)
+        grant.trained(lambda model: b"weights of release %d" % grant.release)
+
+    def model(self, train=None, **options):
+        options = {"model": "ranker", "partitions_def": DAILY, "rows": self.load} | options
+        return gated_model(gate=self.gate, **options)(train or self.train)
+
+    def definitions(self, *models, assets=(), resources=None, **options):
+        own = gate_definitions(models or [self.model()], gate=self.gate, **options)
+        return dg.Definitions.merge(own, dg.Definitions(assets=assets, resources=resources))
+
+    def run(self, defs, day, *, only=None, job="interactions_daily", **options):
+        """Run the daily job, or only some assets, for a numbered day or a partition key."""
+        found = defs.resolve_implicit_global_asset_job_def() if only else defs.resolve_job_def(job)
+        return found.execute_in_process(
+            instance=self.instance,
+            partition_key=str(self.project.day(day)) if isinstance(day, int) else day,
+            asset_selection=only and [dg.AssetKey.from_user_string(key) for key in only],
+            raise_on_error=False,
+            run_config={"loggers": {"console": {"config": {"log_level": "ERROR"}}}}
+            | options.pop("run_config", {}),
+            **options,
+        )
+
+    def latest(self, key):
+        """The partition and metadata of an asset's last materialization."""
+        event = self.instance.get_latest_materialization_event(dg.AssetKey.from_user_string(key))
+        found = event.asset_materialization
+        return {"partition": found.partition} | {k: v.value for k, v in found.metadata.items()}
+
+    @staticmethod
+    def failure(result):
+        (event,) = result.get_step_failure_events()
+        error = event.step_failure_data.error
+        return error.message + (error.cause.message if error.cause else "")
+
+
+@pytest.fixture
+def pipeline(project, tmp_path):
+    with dg.DagsterInstance.ephemeral(tempdir=str(tmp_path / "dagster")) as instance:
+        yield Pipeline(project, instance)
