@@ -61,12 +61,17 @@ def check(
     day: RunDay,
     rows: RowsOption = None,
     segment: SegmentOption = None,
+    gated: Annotated[
+        bool,
+        typer.Option("--gated", help="Ask for a retrain whose rows the gate cuts and hands out."),
+    ] = False,
     policy: PolicyOption = None,
     json: JsonFlag = False,
 ) -> None:
     """Say whether a release would be admitted. It writes nothing."""
     gate, when = open_gate(policy), parse_day(day)
-    decision = gate.check(model, day=when, rows=_read(gate, model, rows, segment), segment=segment)
+    read = _read(gate, model, rows, segment)
+    decision = gate.check(model, day=when, rows=read, segment=segment, gated=gated)
     _answer(decision, "This was a check: nothing was charged or recorded.", json)
 
 

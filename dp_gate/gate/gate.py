@@ -109,11 +109,19 @@ class Gate:
         ).decision
 
     def check(
-        self, model: str, *, day: date | str, rows: "Rows | None" = None, segment: str | None = None
+        self,
+        model: str,
+        *,
+        day: date | str,
+        rows: "Rows | None" = None,
+        segment: str | None = None,
+        gated: bool = False,
     ) -> Decision:
-        """What :meth:`spend` would answer. It writes nothing."""
+        """What :meth:`spend`, or with ``gated`` :meth:`reserve`, would answer. Writes nothing."""
         from dp_gate.gate.reserve import check
 
+        if gated:
+            return check(self.ledger, self._request(model, day, "handed_out", segment), rows)
         request = self._request(model, day, "unseen" if rows is None else "listed", segment)
         return check(self.ledger, request, rows)
 

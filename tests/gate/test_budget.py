@@ -120,3 +120,10 @@ def test_status_gives_the_share_the_gate_epsilon_and_the_tight_one(project):
     assert found.epsilon == pytest.approx(6.632, abs=5e-4)
     assert 6.205408 <= found.tight.epsilon <= 6.205468 * 1.005 + 0.005
     assert project.status().tight == found.tight
+
+
+def test_check_can_ask_for_a_gated_retrain_which_is_charged_to_its_window_only(project):
+    gate = project.init(model={"steps": 200_000, "window_days": 1})
+    gate.spend("ranker", day=project.day(0))
+    ask = ("check", "ranker", "--day", project.day(1))
+    assert (project.cli(*ask).code, project.cli(*ask, "--gated").code) == (3, 0)
