@@ -1,11 +1,18 @@
 """DP-SGD that is exactly what a grant was charged for."""
 
+import logging
+
 from dp_gate.errors import MissingExtraError
 
+# Importing Opacus sets up the root logger if it has no handler, and the user's own
+# logging.basicConfig would then do nothing.
+logging.root.addHandler(_placeholder := logging.NullHandler())
 try:
     import opacus  # noqa: F401
 except ModuleNotFoundError as error:
     raise MissingExtraError.naming("training", "Training") from error
+finally:
+    logging.root.removeHandler(_placeholder)
 
 from dp_gate.training.distributed import reserve_once
 from dp_gate.training.loop import fit

@@ -71,12 +71,21 @@ def _takes_one_dict(module: nn.Module, inputs: Mapping[str, Any]) -> bool:
     return code is not None and code.co_argcount == 2 and code.co_varnames[1] not in inputs
 
 
+def _as_array(columns: Any) -> Any:
+    """Nullable numbers, and flags beside numbers, would otherwise come out as objects."""
+    array = columns.to_numpy()
+    dtypes = columns.dtypes if isinstance(columns, pd.DataFrame) else [columns.dtype]
+    if array.dtype == object and all(dtype.kind in "biuf" for dtype in dtypes):
+        return columns.astype(float).to_numpy()
+    return array
+
+
 def encode(features: Features, rows: pd.DataFrame, dtype: torch.dtype) -> Batch:
     """``features(rows)`` as tensors on the CPU, with floats in the module's ``dtype``."""
 
     def as_tensor(value: Any) -> Tensor:
         if isinstance(value, pd.DataFrame | pd.Series | pd.Index):
-            value = value.to_numpy()
+            value = _as_array(value)
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
             value = torch.from_numpy(np.require(value, requirements=["C", "W"]))
         if not isinstance(value, Tensor):

@@ -171,6 +171,9 @@ class Gradients:
         bad = (~norms.isfinite()).nonzero()[:, 0]
         return self._map(lambda tensor: tensor.index_fill(0, bad, 0)), norms.index_fill(0, bad, 0)
 
+    def first_row(self) -> "Gradients":
+        return self._map(lambda tensor: tensor[:1])
+
     def _map(self, change: Change) -> "Gradients":
         return Gradients({parameter: part.map(change) for parameter, part in self.parts.items()})
 

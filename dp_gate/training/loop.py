@@ -131,9 +131,10 @@ def fit(
         for _ in _counted(steps, progress):
             for part in units.split(metered.sample(units.count), max_rows):
                 assert table is not None
-                batch = table.take(part.rows).to(place)
+                lone = len(part.rows) == 1  # It goes twice, as squeeze() would drop its axis.
+                batch = table.take(part.rows.repeat(2) if lone else part.rows).to(place)
                 gradients = recorder.record(len(batch), partial(objective.total, module, batch))
-                metered.accumulate(gradients, part.sizes)
+                metered.accumulate(gradients.first_row() if lone else gradients, part.sizes)
             metered.step()
             if scheduler is not None:
                 scheduler.step()

@@ -48,7 +48,7 @@ class LoopOptimizer(MeteredOptimizer):
             self._handles.append(criterion.register_forward_hook(Hook(self._on_criterion)))
 
     def draw(self) -> tuple[Any, Any]:
-        """The next Poisson sample. An empty one is a row of zeros, whose gradient is dropped."""
+        """The next Poisson sample. An empty one is rows of zeros, whose gradient is dropped."""
         self.require_steps_left()
         if self._drawn is not None:
             raise UnsoundError(

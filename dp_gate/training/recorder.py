@@ -157,10 +157,13 @@ class Recorder(GradSampleHooks):  # type: ignore[misc]
     def _on_forward(
         self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: object
     ) -> Tensor | None:
-        if not isinstance(output, Tensor):
+        if not isinstance(output, Tensor) or (
+            layer in self._functorch and len(args) + len(kwargs) != 1
+        ):
             raise UnsoundError(
-                f"{self._describe(layer)} has parameters of its own and does not return one "
-                "tensor, so Opacus cannot find its gradient per row. Move them into a layer."
+                f"{self._describe(layer)} has parameters of its own and does not turn one tensor "
+                "into another, so Opacus cannot find its gradient per row. Move them into a "
+                "small layer that does."
             )
         if not output.requires_grad:
             return None

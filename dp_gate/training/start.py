@@ -74,7 +74,7 @@ class Started:
     """None where there is no row."""
     units: Indices | None
     blank: Batch | None
-    """One row of zeros."""
+    """Two rows of zeros."""
     floats_per_row: int
 
 
@@ -181,6 +181,6 @@ def start(
         ),
         table=table,
         units=run.units,
-        blank=None if blank is None else blank.take(np.zeros(1, np.int64)).map(torch.zeros_like),
+        blank=None if blank is None else blank.take(np.zeros(2, np.int64)).map(torch.zeros_like),
         floats_per_row=floats_per_row,
     )

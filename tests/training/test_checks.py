@@ -117,6 +117,26 @@ def test_healthy_features_pass(grant_for, rows, plain, name, caplog, recwarn):
     assert not recwarn.list
 
 
+def test_features_may_be_a_frame_of_flags_and_nullable_numbers(grant_for, rows, plain):
+    rows = rows.assign(flag=rows.x > 0, gappy=rows.month.astype("Int64").where(rows.z > 0))
+    features = lambda rows: (rows[["flag", "gappy"]], rows.y)  # noqa: E731
+    module = training.fit(grant_for(rows), nn.Linear(2, 2), features=features, loss=plain["loss"])
+    assert module.weight.isfinite().all()
+
+
+def test_a_bare_parameter_beside_several_inputs_is_refused_by_name(refused_for_free):
+    class Biased(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.bias = nn.Parameter(torch.zeros(2))
+
+        def forward(self, x, z):
+            return self.bias + torch.stack([x, z], 1)
+
+    message = r"\(Biased\) has parameters of its own"
+    refused_for_free(message, Biased(), features=lambda rows: ((rows.x, rows.z), rows.y))
+
+
 def test_synthetic_rows_have_the_types_of_the_private_ones(plain):
     times = pd.to_datetime(["2026-01-01"])
     columns = pd.DataFrame(

@@ -248,6 +248,14 @@ def test_a_row_with_nan_or_infinite_gradients_contributes_nothing(clipped_sum, t
     torch.testing.assert_close(found, by_autograd(module, healthy, groups), atol=1e-4, rtol=0)
 
 
+def test_a_batch_of_one_row_survives_squeeze_and_counts_once(clipped_sum, table):
+    def squeezed(outputs, targets):
+        return (outputs.squeeze()[:, None] - targets[:, None]).square()
+
+    module, found = clipped_sum(MODULES["one output"], table[:1], loss=squeezed)
+    torch.testing.assert_close(found, by_autograd(module, table[:1], [0]), atol=1e-4, rtol=0)
+
+
 def test_a_nan_row_does_not_stop_a_loss_that_rejects_nan(clipped_sum, table):
     options = {
         "features": lambda rows: (features(rows)[0], (rows[["y"]] > 0).to_numpy(float)),
