@@ -1,0 +1,322 @@
+"""The facts of a privacy report. Its JSON is these models, and its schema is made from them."""
+
+from datetime import date, datetime
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, PlainSerializer, WithJsonSchema
+
+from dp_gate.days import Window
+from dp_gate.figures import jsonable
+
+Figure = Annotated[
+    float,
+    PlainSerializer(jsonable, when_used="json"),
+    WithJsonSchema({"anyOf": [{"type": "number"}, {"const": "Infinity"}]}),
+]
+Mark = Literal["override", "over_budget", "lost_entries", "seeded_noise"]
+
+
+class Facts(BaseModel):
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        defer_build=True,
+        json_schema_serialization_defaults_required=True,
+    )
+
+
+class Total(Facts):
+    """The largest ε, δ and share of the budget among some cohorts, by the gate's Rényi filter.
+
+    The budget, order, cohort, segment and releases are those of the cohort with the largest ε.
+    Seeded noise makes ε infinite.
+    """
+
+    epsilon: Figure
+    delta: float
+    method: Literal["renyi_filter"] = "renyi_filter"
+    order: int | None
+    releases: int
+    budget_used: Figure
+    budget_epsilon: float
+    cohort: date | None
+    segment: str | None
+    outside_promise: list[Mark]
+
+
+class Bound(Facts):
+    """An ε that is valid had the schedule been fixed in advance."""
+
+    epsilon: Figure
+    delta: float
+    method: Literal["basic", "advanced", "renyi", "tight"]
+    order: int | None = None
+    releases: int
+
+
+class Attacker(Facts):
+    """Upper bounds from the whole privacy curve. Rates are keyed by false-positive rate."""
+
+    mu: Figure
+    mu_delta_floor: float
+    advantage: float
+    true_positive_rates: dict[str, float]
+
+
+class Compositions(Facts):
+    """The cohort with the largest tight ε, by every method.
+
+    `schedules` counts the cohorts' schedules of which none holds another. Where it is 1, the
+    figures bound every cohort.
+    """
+
+    cohort: date
+    segment: str | None
+    schedules: int
+    mechanisms: dict[str, int]
+    basic: Bound
+    advanced: Bound
+    renyi: Bound
+    tight: Bound
+    attacker: Attacker
+
+
+class Group(Facts):
+    """The guarantee for `size` records or periods. The tight ε is for records of one cohort."""
+
+    size: int
+    epsilon: Figure
+    delta: float
+    vacuous: bool
+    tight: Bound | None = None
+
+
+class Unit(Facts):
+    """Whose privacy is protected. With periods, `growth` is a constant user's total."""
+
+    renewal: Literal["record", "horizon", "rotation", "period"]
+    columns: list[str]
+    max_rows: int | None
+    until: date | None
+    period: str | None
+    periods_so_far: int | None
+    row_inputs: Literal["own_record", "own_unit"]
+    lookback_days: int
+    growth: list[Group]
+
+
+class Frozen(Facts):
+    """The budget and order that some live cohorts are held to."""
+
+    cohorts: list[Window]
+    epsilon: float
+    delta: float
+    order: int
+
+
+class Evidence(Facts):
+    """The scan of one source on which a reset rests."""
+
+    source: str
+    entry: int
+    day: date
+    expiry: Literal["deleted", "excluded"]
+
+
+class ResetRecord(Facts):
+    entry: int
+    day: date
+    cohorts: list[Window]
+    evidence: list[Evidence]
+
+
+class OverrideRecord(Facts):
+    entry: int
+    at: datetime
+    cohorts: list[Window]
+    epsilon: float
+    delta: float
+    reason: str
+    approver: str
+
+
+class GapRecord(Facts):
+    """The entries after `kept` and before `entry` are lost."""
+
+    entry: int
+    at: datetime
+    kept: int
+    reason: str
+    approver: str
+
+
+class MarkedRelease(Facts):
+    """A release that was declared, imported, seeded, or admitted only by observe mode."""
+
+    release: int
+    model: str
+    day: date
+    segment: str | None
+    mechanisms: list[str]
+    marks: list[Literal["declared", "imported", "seeded_noise", "would_refuse"]]
+    would_refuse: str | None
+
+
+class Attempts(Facts):
+    """One model's attempts on a dataset. `charged` leaves out the voided ones."""
+
+    model: str
+    charged: int
+    outcomes: dict[str, int]
+    refused: dict[str, int]
+    repeated_trainings: int
+    evaluations: dict[str, int]
+    statistics: dict[str, int]
+
+
+class DatasetCard(Facts):
+    """`total` covers the live cohorts, and the retired ones that the model may carry."""
+
+    name: str
+    mode: Literal["enforce", "observe"]
+    retention_days: int
+    expiry: dict[str, Literal["deleted", "excluded"]]
+    unit: Unit
+    total: Total
+    live: Total
+    worst_retired: Total | None
+    segments: dict[str, Total]
+    outside_promise: dict[Mark, list[Window]]
+    frozen: list[Frozen]
+    estimated_records: float
+    delta_times_records: float
+    delta_negligible: bool
+    advantage: float
+    compositions: Compositions | None
+    per_refresh: Bound | None
+    groups: list[Group]
+    live_releases: int
+    attempts: list[Attempts]
+    resets: list[ResetRecord]
+    overrides: list[OverrideRecord]
+    marked_releases: list[MarkedRelease]
+    last_erasure: datetime | None
+    fact_at_risk: str | None
+    adversary: str | None
+    controls: list[str]
+    public: list[str]
+    forbidden_features: list[str]
+
+
+class Withdrawal(Facts):
+    release: int
+    day: date
+    at: datetime
+    reason: str | None
+
+
+class Subject(Facts):
+    """The release that the report is about. `lineage` lists its ancestors, the parent first."""
+
+    release: int
+    day: date
+    segment: str | None
+    outcome: str
+    rows: Literal["handed_out", "listed", "unseen", "imported"]
+    sha256: str | None
+    mechanisms: dict[str, dict[str, Any]]
+    max_grad_norm: float | None
+    cohorts: dict[str, list[Window]]
+    lineage: list[int]
+    lineage_began: date
+    public_weights: str | None
+    results: dict[str, Any]
+
+
+class Since(Facts):
+    """Where the records that a past release may carry stand now, retired ones included."""
+
+    dataset: str
+    releases: int
+    total: Total
+
+
+class Attack(Facts):
+    """`advantage` is the low end of its interval, the estimate, and the high end."""
+
+    access: str
+    advantage: list[float]
+    epsilon_lower: Figure
+    informative: bool
+
+
+class Audit(Facts):
+    at: datetime
+    informative: bool
+    claimed_epsilon: Figure
+    delta: float
+    confidence: float
+    attacks: list[Attack]
+    summary: str
+
+
+class Exposure(Facts):
+    output: Literal["weights", "scores", "risk_bands", "labels"]
+    audience: Literal["inside", "outside"]
+
+
+class Method(Facts):
+    """How the figures were derived. `orders` are those in use among each dataset's live cohorts."""
+
+    gate: str
+    accountant: str
+    version: str
+    orders: dict[str, list[int]]
+    tight: dict[str, str]
+
+
+class Changes(Facts):
+    """What differs from the report written at ledger entry `entry`."""
+
+    entry: int
+    at: datetime
+    release: int | None
+    changed: list[str]
+
+
+class PrivateFact(Facts):
+    """An entry's exact counts and messages. Only an operator's copy has these."""
+
+    entry: int
+    dataset: str
+    kind: str
+    text: str
+
+
+class Card(Facts):
+    """A dp-gate privacy report. An unbounded figure is the text "Infinity".
+
+    `guarantee` is the largest of the datasets' totals, as of ledger entry `entry`.
+    """
+
+    schema_version: Literal[1] = 1
+    model: str
+    segment: str | None
+    ledger: str
+    entry: int
+    at: datetime
+    guarantee: Total
+    warnings: list[str]
+    missing: list[str]
+    release: Subject | None
+    since: list[Since] | None
+    datasets: list[DatasetCard]
+    gaps: list[GapRecord]
+    withdrawn: list[Withdrawal]
+    exposure: Exposure | None
+    audit: Audit | None
+    planned_trials: int
+    limits: list[str]
+    method: Method
+    previous_report: Changes | None
+    operator: list[PrivateFact] | None

@@ -1,0 +1,125 @@
+"""What a reader must know before trusting a figure: the promise's limits, and its breaches."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from dp_gate import days
+from dp_gate.days import Window
+from dp_gate.figures import counted, delta_text, round_down, round_up
+from dp_gate.reporting.card import Card, DatasetCard, Mark
+
+UNAPPLIED = (
+    "The policy file has changes that wait for dp-gate apply. The figures follow the policy in "
+    "force."
+)
+OBSERVE = (
+    "is in observe mode: releases are charged and recorded, but none is refused, so the budget "
+    "is not enforced."
+)
+MARKS: Mapping[Mark, tuple[str, str]] = {
+    "seeded_noise": ("not private", "seeded test noise, which anyone can subtract, was used on"),
+    "lost_entries": (
+        "entries lost",
+        "ledger entries were lost, so the whole budget counts as spent for",
+    ),
+    "over_budget": ("over budget", "more than the budget was spent on"),
+    "override": ("outside the promise", "an override raised the budget of"),
+}
+
+
+def limits(datasets: list[DatasetCard]) -> list[str]:
+    excluded = any(_keeps_history(dataset) for dataset in datasets)
+    gone = "A row that has expired or been erased" if excluded else "A deleted row"
+    found = [
+        "Facts about a tenant, a group or the population are outside the guarantee. The model is "
+        "meant to learn them, and may give them away.",
+        f"{gone} stays in the models already released, and in those warm-started from them.",
+        "It is assumed that a training row depends on one privacy unit only, and that only the "
+        "mechanism's output leaves the step. The gate guards against mistakes, not against a "
+        "dishonest pipeline author.",
+        "The guarantee covers what releases contain. A refusal for bad rows or unconfirmed expiry "
+        "depends on the data, and someone who watches release dates can see it.",
+        "Whatever was computed from the same rows outside the gate is not covered.",
+    ]
+    if excluded:
+        found.append(
+            "Expired records are excluded from what training reads. The warehouse may still hold "
+            "them, and the guarantee says nothing of who can query it."
+        )
+    if len(datasets) > 1:
+        found.append(
+            "Each dataset has its own budget. A person or record that is in several of them is a "
+            "group of that many, with a weaker guarantee."
+        )
+    return found
+
+
+def marked(name: str, cohorts: Mapping[Mark, list[Window]]) -> Iterator[str]:
+    for mark, (title, text) in MARKS.items():
+        if windows := cohorts.get(mark):
+            count = counted(sum(map(len, windows)), "cohort")
+            yield f"{title.capitalize()}: {text} {count} of {name} ({days.describe(windows)})."
+
+
+def warnings(card: Card) -> Iterator[str]:
+    for dataset in card.datasets:
+        yield from _of_dataset(dataset)
+    for gap in card.gaps:
+        yield f"The ledger has a gap after entry {gap.kept}; releases in it are not listed."
+    for later in card.since or []:
+        known = {
+            m for d in card.datasets if d.name == later.dataset for m in d.total.outside_promise
+        }
+        for mark in (m for m in later.total.outside_promise if m not in known):
+            title, text = MARKS[mark]
+            yield f"Since this release, {title}: {text} some of its cohorts of {later.dataset}."
+    if release := card.release:
+        withdrawn = {found.release for found in card.withdrawn}
+        if release.release in withdrawn:
+            yield f"The model of release {release.release} is withdrawn. Its spend stays."
+        if ancestors := sorted(withdrawn.intersection(release.lineage)):
+            listed = ", ".join(map(str, ancestors))
+            yield f"This model was warm-started from a withdrawn one (release {listed})."
+    if audit := card.audit:
+        lower = max((attack.epsilon_lower for attack in audit.attacks), default=0)
+        if lower > audit.claimed_epsilon:
+            shown = round_down(lower) if lower < 1e12 else round_up(lower)
+            yield (
+                f"The audit contradicts the claim: it found ε of at least {shown} where "
+                f"{round_up(audit.claimed_epsilon)} was claimed (δ {delta_text(audit.delta)}). "
+                "Do not rely on this report's figures until that is explained."
+            )
+    if card.previous_report and card.previous_report.changed:
+        yield "The accounting has changed since the previous report; see Method."
+
+
+def _of_dataset(dataset: DatasetCard) -> Iterator[str]:
+    name = dataset.name
+    yield from marked(name, dataset.outside_promise)
+    if dataset.mode == "observe":
+        yield f"{name} {OBSERVE}"
+    marks = Counter(mark for release in dataset.marked_releases for mark in release.marks)
+    if count := marks["would_refuse"]:
+        yield f"Observe mode admitted {counted(count, 'release')} on {name} that enforcing refuses."
+    if count := marks["imported"]:
+        yield f"Declared, not observed: {counted(count, 'imported release')} on {name}."
+    if count := marks["declared"] - marks["imported"]:
+        yield (
+            f"Declared, not observed: {counted(count, 'release')} on {name} for which the gate "
+            "saw neither the rows nor a scan of that day."
+        )
+    if not dataset.delta_negligible:
+        yield (
+            f"δ is not negligible for {name}: a mechanism with this δ could publish "
+            f"{delta_text(dataset.delta_times_records)} of its privacy units outright, on average."
+        )
+    if dataset.unit.renewal == "period":
+        yield (
+            f"The figure for {name} covers one unit's {dataset.unit.period} only. The total of "
+            "someone who stays grows with every period."
+        )
+
+
+def _keeps_history(dataset: DatasetCard) -> bool:
+    seen = (evidence.expiry for reset in dataset.resets for evidence in reset.evidence)
+    return "excluded" in dataset.expiry.values() or "excluded" in seen

@@ -1,0 +1,239 @@
+"""The three charts. Where days share a pixel, the largest figure among them is drawn."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import date
+from itertools import groupby
+from typing import TypeVar
+
+from dp_gate import days
+from dp_gate.accounting.budget import LOST, Reading
+from dp_gate.days import Window, shift
+from dp_gate.figures import counted, delta_text, percent
+from dp_gate.ledger.status import CohortStatus
+from dp_gate.planning import Forecast
+from dp_gate.reporting.canvas import NARROW, Canvas, Drawing, Point, round_ticks
+from dp_gate.reporting.timeline import Timeline
+
+T = TypeVar("T")
+
+COMPOSED = "Composed ε per day"
+COHORTS = "Spend per cohort"
+RELEASES = "Releases and their cohorts"
+
+_COLOURS = 6
+_OTHERS, _OWN_DELTA = "other models", "(δ spent)"
+_MOST_BARS = 190
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    caption: str
+    drawing: Drawing
+
+
+def composed(
+    timeline: Timeline,
+    ahead: Forecast | None,
+    alone: list[tuple[date, float]],
+    width: int = NARROW,
+) -> Chart:
+    past = list(timeline.readings.items())
+    coming = _coming(timeline, ahead)
+    both = past + coming or [(timeline.latest, timeline.now)]
+    span = Window(both[0][0], max(both[-1][0], shift(both[0][0], 6)))
+    figures = [f for _, r in both for f in (r.epsilon, r.budget_epsilon)] + [e for _, e in alone]
+    canvas = Canvas(span, 1.14 * max(filter(math.isfinite, figures)), width=width)
+    if coming:
+        start = canvas.middle(timeline.latest) if past else canvas.left
+        canvas.boxes([(start, canvas.right, canvas.upper, canvas.lower)], "shade")
+    canvas.axes((value, f"{value:g}") for value in round_ticks(canvas.top))
+
+    budgets = [(day, reading.budget_epsilon) for day, reading in both]
+    edge = [(float(canvas.left), canvas.y(budgets[0][1]))]
+    canvas.line(
+        [*edge, *_points(canvas, budgets), (canvas.right, canvas.y(budgets[-1][1]))], "budget"
+    )
+    if past:
+        canvas.key("line", "spend", "composed ε")
+    canvas.key("line", "budget", "budget")
+    if alone:
+        canvas.line(_points(canvas, alone), "alone")
+        canvas.key("line", "alone", "per refresh")
+    if coming:
+        canvas.line(_points(canvas, _epsilons(past[-1:] + coming)), "ahead")
+        canvas.key("line", "ahead", "forecast")
+    if past:
+        canvas.line(_points(canvas, _epsilons(past)), "spend")
+        canvas.dot(canvas.middle(past[-1][0]), canvas.y(past[-1][1].epsilon), "spend")
+    _mark_events(canvas, timeline, ahead)
+    if any(math.isinf(reading.epsilon) for _, reading in past):
+        canvas.text(canvas.left + 4, canvas.upper + 16, "at the top: unbounded", "start", "alarm")
+
+    delta = max(reading.delta for _, reading in both)
+    caption = (
+        f"The gate's ε (Rényi filter, δ {delta_text(delta)}), the largest among live cohorts. "
+        f"Now: {timeline.now}."
+    )
+    if alone:
+        caption += " Per refresh is the tight ε of one retrain, which describes nothing deployed."
+    return Chart(COMPOSED, caption, canvas.finish(f"{COMPOSED}. {caption}"))
+
+
+def cohorts(timeline: Timeline) -> Chart:
+    shown, span = _shown(timeline)
+    finite = [cohort.budget_used for cohort in shown if math.isfinite(cohort.budget_used)]
+    canvas = Canvas(span, 1.1 * max([1.0, *finite]), width=NARROW, left=52)
+    _shade_retired(canvas, timeline, shown)
+    canvas.axes((value, f"{value * 100:g}%") for value in round_ticks(canvas.top))
+    styles = _styles(timeline) | {LOST: ("lost entries", "lost"), _OWN_DELTA: ("δ spent", "lost")}
+    layers: dict[tuple[str, str], list[tuple[float, float, float, float]]] = {}
+    for bar in _buckets(shown):
+        worst = max(bar, key=lambda cohort: cohort.budget_used)
+        left, right = canvas.edges(Window(bar[0].day, timeline.policy.payer(bar[-1].day).last))
+        right -= 1 if right - left > 7 else 0
+        shares, below = dict(sorted(worst.used_by_model.items())), 0.0
+        if worst.budget_used > sum(shares.values()) + 1e-9:
+            shares[_OWN_DELTA] = worst.budget_used - sum(shares.values())
+        for model, share in (pair for pair in shares.items() if pair[1] > 0):
+            box = (left, right, canvas.y(below + share), canvas.y(below))
+            layers.setdefault(styles[model], []).append(box)
+            below += share
+    for (label, style), boxes in sorted(layers.items(), key=lambda layer: layer[0][1]):
+        canvas.boxes(boxes, style)
+        canvas.key("box", style, label)
+    canvas.line([(canvas.left, canvas.y(1)), (canvas.right, canvas.y(1))], "budget")
+    canvas.key("line", "budget", "budget")
+    if len(finite) < len(shown):
+        canvas.text(canvas.left + 4, canvas.upper + 12, "at the top: unbounded", "start", "alarm")
+    segments = " With segments, the one that spent most." if timeline.policy.segments else ""
+    caption = (
+        f"The share of its budget that each cohort has used, by model; the worst live one is at "
+        f"{percent(timeline.now.budget_used)}.{segments}"
+    )
+    return Chart(COHORTS, caption, canvas.finish(f"{COHORTS}. {caption}"))
+
+
+def releases(timeline: Timeline) -> Chart:
+    shown, span = _shown(timeline)
+    touching = [
+        (day, attempt, windows)
+        for day, attempt in timeline.releases
+        if (windows := days.overlap(timeline.touched[attempt.number], [span]))
+    ]
+    rows = list(_buckets(touching))
+    canvas = Canvas(span, max(len(rows), 6), width=NARROW, left=60)
+    _shade_retired(canvas, timeline, shown)
+    step = max(1, math.ceil(len(rows) / 5))
+    labelled = ((at, rows[at][0][0]) for at in range(len(rows) - 1, -1, -step))
+    canvas.axes((at + 0.5, f"{day:%b} {day.day}") for at, day in labelled)
+    styles, gap = _styles(timeline), 0.2 if len(rows) <= 60 else 0
+    layers: dict[tuple[str, str], list[tuple[float, float, float, float]]] = {}
+    for at, row in enumerate(rows):
+        by_style: dict[tuple[str, str], list[Window]] = {}
+        for _, attempt, windows in row:
+            by_style.setdefault(styles[attempt.body.model], []).extend(windows)
+        height = canvas.y(at + 1 - gap / 2), canvas.y(at + gap / 2)
+        for style, windows in by_style.items():
+            layers.setdefault(style, []).extend(
+                (*canvas.edges(window), *height) for window in days.merge(windows)
+            )
+    # Where models share a row, the wider goes under the narrower.
+    for (_, name), boxes in sorted(layers.items(), key=lambda layer: -_widest(layer[1])):
+        canvas.boxes(boxes, name)
+    for label, name in sorted(layers, key=lambda style: style[1]):
+        canvas.key("box", name, label)
+    caption = (
+        f"{counted(len(touching), 'release')}, the latest at the top, each across the cohorts "
+        "that it was charged to. A cohort pays for every release above it."
+    )
+    return Chart(RELEASES, caption, canvas.finish(f"{RELEASES}. {caption}"))
+
+
+def _coming(timeline: Timeline, ahead: Forecast | None) -> list[tuple[date, Reading]]:
+    """As far as the first block and its end, but never so far that the past is squeezed out."""
+    if ahead is None:
+        return []
+    retention = timeline.policy.retention_days
+    age = (timeline.latest - min(timeline.readings, default=timeline.latest)).days
+    reach = max(retention - age, 0) + max(retention // 3, 7)
+    if event := ahead.lifts or ahead.first_block:
+        reach = max(reach, (event - timeline.latest).days + max(retention // 10, 2))
+    last = shift(timeline.latest, min(reach, max(4 * age, 2 * retention)))
+    after = timeline.latest if timeline.readings else date.min
+    return [(day, reading) for day, reading in ahead.points if after < day <= last]
+
+
+def _mark_events(canvas: Canvas, timeline: Timeline, ahead: Forecast | None) -> None:
+    if timeline.resets:
+        runs = (canvas.edges(window) for window in days.runs(timeline.resets))
+        canvas.boxes(
+            ((a, max(b - 1, a + 2), canvas.lower - 6, canvas.lower) for a, b in runs), "reset"
+        )
+        canvas.key("box", "reset", "reset")
+    for refused, style, label in ((False, "observed", "would block"), (True, "block", "blocked")):
+        if marked := [day for day, block in timeline.blocks if block.refused == refused]:
+            canvas.crosses(((canvas.middle(day), canvas.upper + 2) for day in marked), style)
+            canvas.key("cross", style, label)
+    if ahead and ahead.first_block and not ahead.blocked_now and ahead.first_block in canvas.span:
+        x = canvas.middle(ahead.first_block)
+        canvas.line([(x, canvas.upper), (x, canvas.lower)], "first-block")
+        canvas.key("line", "first-block", f"block on {ahead.first_block}")
+
+
+def _epsilons(readings: Iterable[tuple[date, Reading]]) -> list[tuple[date, float]]:
+    return [(day, reading.epsilon) for day, reading in readings]
+
+
+def _points(canvas: Canvas, values: list[tuple[date, float]]) -> list[Point]:
+    """A figure stays level until the day before the next one."""
+    filled = values[:1]
+    for day, value in values[1:]:
+        if (day - filled[-1][0]).days > 1:
+            filled.append((shift(day, -1), filled[-1][1]))
+        filled.append((day, value))
+    placed = ((canvas.middle(day), canvas.y(value)) for day, value in filled)
+    pixels = groupby(placed, key=lambda point: round(point[0]))
+    return [min(points, key=lambda point: point[1]) for _, points in pixels]
+
+
+def _shown(timeline: Timeline) -> tuple[list[CohortStatus], Window]:
+    """The live cohorts, and the last of the retired ones."""
+    policy = timeline.policy
+    oldest = min((c.day for c in timeline.cohorts if not c.retired), default=timeline.latest)
+    first = max(policy.first_day, shift(oldest, -(policy.retention_days // 2)))
+    first = policy.payer(first).first
+    shown = [cohort for cohort in timeline.cohorts if cohort.day >= first]
+    return shown, Window(first, max(timeline.latest, shift(first, 6), *(c.day for c in shown)))
+
+
+def _shade_retired(canvas: Canvas, timeline: Timeline, shown: list[CohortStatus]) -> None:
+    retired = days.merge(timeline.policy.payer(cohort.day) for cohort in shown if cohort.retired)
+    canvas.boxes(((*canvas.edges(w), canvas.upper - 12, canvas.lower) for w in retired), "shade")
+    if retired:
+        left, right = canvas.edges(retired[0])
+        if right - left > 50:
+            canvas.text((left + right) / 2, canvas.upper - 1, "retired")
+        else:
+            canvas.key("box", "shade", "retired")
+
+
+def _styles(timeline: Timeline) -> dict[str, tuple[str, str]]:
+    """Each model's label and colour. Those with the fewest releases share a grey."""
+    tally = Counter(attempt.body.model for _, attempt in timeline.releases)
+    own = {model for model, _ in tally.most_common(_COLOURS)}
+    ordered = [model for model in tally if model in own]
+    styles = dict.fromkeys(tally, (_OTHERS, "others"))
+    return styles | {model: (model, f"model{at}") for at, model in enumerate(ordered)}
+
+
+def _buckets(items: Sequence[T]) -> Iterator[Sequence[T]]:
+    size = max(1, math.ceil(len(items) / _MOST_BARS))
+    return (items[at : at + size] for at in range(0, len(items), size))
+
+
+def _widest(boxes: list[tuple[float, float, float, float]]) -> float:
+    return max(right - left for left, right, _, _ in boxes)

@@ -1,0 +1,49 @@
+"""Fill the templates. This is the one place where users' text is escaped."""
+
+import functools
+import re
+from typing import Any
+
+import jinja2
+
+_MARKUP = re.compile(
+    r"[\\`*\[\]|$]"
+    r"|(?<![^\W_])_|_(?![^\W_])"  # between letters, an underscore has no meaning
+    r"|^[#+-]|(?<= )#"
+    r"|(?<=www)\.",
+    re.IGNORECASE,
+)
+_NUMBERED = re.compile(r"^(\d+)([.)])(?= |$)")
+_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "~": "&#126;"})
+
+
+def one_line(text: str) -> str:
+    """Without line breaks, terminal escapes and marks that reverse the direction of text."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
+
+
+def markdown_text(text: str) -> str:
+    """Markdown that shows ``text`` as it is, in a paragraph, a list, a heading or a table."""
+    escaped = _MARKUP.sub(r"\\\g<0>", one_line(text).strip()).translate(_ENTITIES)
+    return _NUMBERED.sub(r"\1\\\2", escaped).replace("://", "&#58;//")
+
+
+def render(template: str, **values: Any) -> str:
+    return _environment(template.endswith(".md")).get_template(template).render(values)
+
+
+def _printable(value: Any) -> Any:
+    return one_line(value) if type(value) is str else value
+
+
+@functools.cache
+def _environment(markdown: bool) -> jinja2.Environment:
+    return jinja2.Environment(
+        loader=jinja2.PackageLoader("dp_gate.reporting"),
+        autoescape=not markdown,
+        finalize=markdown_text if markdown else _printable,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )

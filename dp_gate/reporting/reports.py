@@ -1,0 +1,117 @@
+"""A model's privacy report, in Markdown, HTML and JSON."""
+
+import json
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from importlib import resources
+from typing import Any
+
+from dp_gate.errors import InputError
+from dp_gate.gate import Gate
+from dp_gate.reporting import previous
+from dp_gate.reporting.card import Card
+from dp_gate.reporting.document import Document
+from dp_gate.reporting.gather import gather
+from dp_gate.reporting.render import render
+from dp_gate.reporting.wording import word
+
+
+@dataclass(frozen=True)
+class Report:
+    card: Card
+    """The facts, as objects."""
+    paths: dict[str, str] = field(default_factory=dict)
+    """Where :func:`write_report` put it, by ``markdown``, ``html`` and ``json``."""
+
+    @property
+    def missing(self) -> list[str]:
+        """The policy's keys that a reviewer needs, and that are not set."""
+        return self.card.missing
+
+    def markdown(self) -> str:
+        return render("report.md", document=self._document)
+
+    def html(self) -> str:
+        """One page that needs no network."""
+        return render("report.html", document=self._document)
+
+    def json(self) -> str:
+        """Text that follows :func:`report_schema`."""
+        return json.dumps(self.card.model_dump(mode="json"), indent=2, allow_nan=False) + "\n"
+
+    @cached_property
+    def _document(self) -> Document:
+        return word(self.card)
+
+
+def report(
+    gate: Gate,
+    model: str,
+    *,
+    release: int | None = None,
+    segment: str | None = None,
+    operator: bool = False,
+    group_sizes: Collection[int] = (),
+) -> Report:
+    """The report for today, or for a ``release`` as the ledger stood when it ended.
+
+    It needs no key and writes nothing. An ``operator``'s copy adds exact private counts.
+    ``group_sizes`` are further numbers of records to give the guarantee for.
+    """
+    return Report(
+        gather(
+            gate,
+            model,
+            release=release,
+            segment=segment,
+            operator=operator,
+            group_sizes=group_sizes,
+            cache=False,
+        )
+    )
+
+
+def write_report(
+    gate: Gate,
+    model: str,
+    *,
+    release: int | None = None,
+    segment: str | None = None,
+    group_sizes: Collection[int] = (),
+) -> Report:
+    """Write the report in its three forms to ``reports`` in the model's artifacts folder.
+
+    The ledger gets a note of its method, for the next report to compare with. Those who serve
+    the model can read that folder, so an operator's copy is never written there.
+    """
+    card = gather(
+        gate,
+        model,
+        release=release,
+        segment=segment,
+        operator=False,
+        group_sizes=group_sizes,
+        cache=True,
+    )
+    made, paths = Report(card), {}
+    stem = f"{card.release.day}_r{card.release.release}" if card.release else "unreleased"
+    folder = gate.store.folder(model, card.segment) / "reports"
+    for form, suffix in (("markdown", "md"), ("html", "html"), ("json", "json")):
+        place = folder / f"{stem}.{suffix}"
+        try:
+            place.write(getattr(made, form)().encode())
+        except OSError as error:
+            raise InputError(
+                f"cannot write the report {place}: {error.strerror or error}"
+            ) from None
+        paths[form] = str(place)
+    previous.remember(gate.ledger, card)
+    return replace(made, paths=paths)
+
+
+def report_schema() -> dict[str, Any]:
+    """The JSON Schema of a report."""
+    return dict(
+        json.loads(resources.files(__package__).joinpath("report.schema.json").read_bytes())
+    )

@@ -1,0 +1,180 @@
+"""A report's figures. Where there is a choice, each takes the side that does not flatter."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable
+from datetime import date
+from typing import get_args
+
+from dp_gate import days
+from dp_gate.accounting.budget import Reading, Spend
+from dp_gate.accounting.composition import compose
+from dp_gate.accounting.group import group_guarantee, tight_group_guarantee
+from dp_gate.accounting.mechanisms import Mechanism, describe
+from dp_gate.accounting.tight import Tight, tight_epsilons
+from dp_gate.days import Window
+from dp_gate.ledger import Ledger
+from dp_gate.ledger.state import SHARED
+from dp_gate.ledger.status import outside_promise
+from dp_gate.ledger.tight import cached_tight, heaviest
+from dp_gate.policy import Dataset
+from dp_gate.reporting.card import Attacker, Bound, Compositions, Group, Mark, Total, Unit
+
+Spends = list[tuple[str, date, Spend]]
+Schedules = dict[tuple[str, date], Counter[Mechanism]]
+
+_GROUP_SIZES = (2, 5, 10, 100)
+_PERIODS = (1, 2, 3, 6, 12)
+
+
+def total(spends: Spends, dataset: Dataset) -> Total:
+    seeded = [found for found in spends if found[2].seeded]
+    reading = Reading.of(spends, dataset.budget.epsilon, dataset.budget.delta)
+    marks = {mark for _, _, spend in spends for mark in outside_promise(spend)}
+    figures = vars(reading) | {"outside_promise": sorted(marks)}
+    return Total.model_validate(figures | ({"epsilon": math.inf} if seeded else {}))
+
+
+def largest(totals: list[Total]) -> Total:
+    """One total that bounds each of ``totals``."""
+    return max(totals, key=lambda found: found.epsilon).model_copy(
+        update={
+            "delta": max(found.delta for found in totals),
+            "budget_used": max(found.budget_used for found in totals),
+            "outside_promise": sorted({m for found in totals for m in found.outside_promise}),
+        }
+    )
+
+
+def of_segment(spends: Spends, segment: str) -> Spends:
+    """A cohort that no model of the segment has touched has spent what the shared ones did."""
+    return [found for found in spends if found[0] in (SHARED, segment)]
+
+
+def marked_cohorts(spends: Spends) -> dict[Mark, list[Window]]:
+    found: dict[str, list[date]] = {}
+    for _, cohort, spend in spends:
+        for mark in outside_promise(spend):
+            found.setdefault(mark, []).append(cohort)
+    return {mark: days.runs(found[mark]) for mark in get_args(Mark) if mark in found}
+
+
+def advantage(found: Total) -> float:
+    """(e^ε − 1 + 2δ)/(e^ε + 1), the most that (ε, δ) allows (arXiv 1311.0776, theorem 2.1)."""
+    if found.order is None:
+        return 0.0
+    pure = math.tanh(found.epsilon / 2)
+    return min(1.0, (pure + found.delta * (1 - pure)) * (1 + 1e-12))
+
+
+def compositions(
+    ledger: Ledger, ran: Schedules, spends: Spends, delta: float, *, cache: bool
+) -> tuple[Compositions, Counter[Mechanism]] | None:
+    """Every method's figure for the cohort with the largest tight ε, and what ran on it."""
+    candidates = [schedule for schedule in heaviest(ran.values()) if schedule]
+    if not candidates:
+        return None
+    worst, ceiling = candidates[0], None
+    if len(candidates) > 1:
+        figures = _tight(ledger, candidates, delta, cache=cache)
+        ceiling, worst = max(zip(figures, candidates, strict=True), key=lambda p: p[0].epsilon)
+    segment, cohort = min((k for k, s in ran.items() if s == worst), key=lambda key: key[::-1])
+    composed = compose(worst, delta)
+    tight = Tight(composed.tight, composed.tight_method)
+    if ceiling is not None and ceiling.epsilon > tight.epsilon:
+        tight = ceiling  # only this one is known to bound the other cohorts
+    runs = next(spend.releases for s, c, spend in spends if (s, c) == (segment, cohort))
+    found = Compositions(
+        cohort=cohort,
+        segment=segment or None,
+        schedules=len(candidates),
+        mechanisms=_described(worst),
+        basic=Bound(
+            epsilon=composed.basic, delta=composed.basic_delta, method="basic", releases=runs
+        ),
+        advanced=Bound(
+            epsilon=composed.advanced,
+            delta=composed.advanced_delta,
+            method="advanced",
+            releases=runs,
+        ),
+        renyi=Bound(
+            epsilon=composed.renyi,
+            delta=delta,
+            method="renyi",
+            order=composed.renyi_order,
+            releases=runs,
+        ),
+        tight=Bound(epsilon=tight.epsilon, delta=delta, method=tight.method, releases=runs),
+        attacker=Attacker(
+            mu=composed.mu,
+            mu_delta_floor=composed.mu_delta_floor,
+            advantage=composed.advantage,
+            true_positive_rates={f"{k:g}": v for k, v in composed.true_positive_rates.items()},
+        ),
+    )
+    return found, worst
+
+
+def per_refresh(ledger: Ledger, ran: Iterable[Mechanism], delta: float, *, cache: bool) -> Bound:
+    [figure] = _tight(ledger, [Counter(ran)], delta, cache=cache)
+    return Bound(epsilon=figure.epsilon, delta=delta, method=figure.method, releases=1)
+
+
+def groups(
+    found: Total, schedule: Counter[Mechanism] | None, releases: int, sizes: Collection[int]
+) -> list[Group]:
+    """The tight figure takes a while, so it is given for two records and for ``sizes``."""
+    listed = []
+    for size in sorted({*_GROUP_SIZES, *sizes}):
+        bound = None
+        if schedule and (size == 2 or size in sizes):
+            tight = tight_group_guarantee(schedule, found.delta, size)
+            if tight is not None:
+                bound = Bound(
+                    epsilon=tight.epsilon, delta=tight.delta, method="tight", releases=releases
+                )
+        formula = group_guarantee(found.epsilon, found.delta, size)
+        listed.append(Group(**formula.to_json(), tight=bound))
+    return listed
+
+
+def unit(dataset: Dataset, worst: Total, latest: date | None) -> Unit:
+    """``worst`` is the largest total of any cohort, live or retired."""
+    own, growth, periods = dataset.unit, [], None
+    if dataset.renewal == "period":
+        span = Window(dataset.first_day, latest or dataset.first_day)
+        periods = max(1, len({dataset.payer(day) for day in span}))
+        # One window can hold two of a user's periods, so this is a group and not a composition.
+        epsilon = max(worst.epsilon, worst.budget_epsilon, dataset.budget.epsilon)
+        delta = max(worst.delta, dataset.budget.delta)
+        sizes = sorted({*_PERIODS, periods})
+        growth = [Group(**group_guarantee(epsilon, delta, size).to_json()) for size in sizes]
+    return Unit(
+        renewal=dataset.renewal,
+        columns=own.columns if own else dataset.id_columns,
+        max_rows=own.max_rows if own else None,
+        until=own.until if own else None,
+        period=own.period if own else None,
+        periods_so_far=periods,
+        row_inputs=dataset.row_inputs,
+        lookback_days=dataset.lookback_days,
+        growth=growth,
+    )
+
+
+def _described(schedule: Counter[Mechanism]) -> Counter[str]:
+    described: Counter[str] = Counter()
+    for mechanism, times in schedule.most_common():
+        described[describe(mechanism)] += times
+    return described
+
+
+def _tight(
+    ledger: Ledger, wanted: list[Counter[Mechanism]], delta: float, *, cache: bool
+) -> list[Tight]:
+    """The same figures with or without ``cache``, which only allows keeping them."""
+    figures = cached_tight(ledger, wanted, delta, thorough=cache)
+    if not cache and any(figure.method != "tight" for figure in figures):
+        return tight_epsilons(wanted, delta)
+    return figures

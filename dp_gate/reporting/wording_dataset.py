@@ -1,0 +1,294 @@
+"""A report's text: the sections that each dataset has."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+
+from dp_gate.accounting.composition import NEGLIGIBLE, VALIDITY
+from dp_gate.figures import counted, delta_text, percent, round_up
+from dp_gate.reporting import phrases
+from dp_gate.reporting.card import Card, DatasetCard, Group, Unit
+from dp_gate.reporting.document import Block, Bullets, Paragraph, Table, Terms
+
+_MOST_MECHANISMS = 8
+_MARKS = {
+    "declared": "declared, not observed",
+    "imported": "imported",
+    "seeded_noise": "not private: seeded test noise",
+    "would_refuse": "enforcing would have refused it",
+}
+
+
+def noun(unit: Unit) -> str:
+    if unit.renewal == "record":
+        return "record"
+    who = f"unit ({', '.join(unit.columns)})"
+    return f"{unit.period} of one {who}" if unit.period else who
+
+
+def spend(card: Card, dataset: DatasetCard) -> Iterator[Block]:
+    total, composed = dataset.total, dataset.compositions
+    pairs = [("Live cohorts", phrases.spent(dataset.live))]
+    if total != dataset.live:
+        pairs.insert(0, ("With the retired cohorts that the model carries", phrases.spent(total)))
+    if composed is not None:
+        text = f"{phrases.bounded(composed.tight)}; {VALIDITY}"
+        if composed.tight.method != "tight":
+            text += ". The tight figure was out of reach, so this is the Rényi bound"
+        pairs.append(("Tight", text))
+    if dataset.per_refresh is not None:
+        alone = phrases.bounded(dataset.per_refresh)
+        pairs.append(
+            (
+                "Per refresh",
+                f"{alone}, against the composed ε {round_up(total.epsilon)}. By itself it "
+                "describes nothing that is deployed",
+            )
+        )
+    retired = dataset.worst_retired
+    worst = f"{retired.cohort} reached {phrases.spent(retired)}" if retired else "none is retired"
+    pairs.append(("Worst retired cohort", f"{worst}; {counted(len(dataset.resets), 'reset')}"))
+    things = "records" if dataset.unit.renewal == "record" else "units"
+    judged = "negligible" if dataset.delta_negligible else f"not negligible (over {NEGLIGIBLE:g})"
+    pairs.append(
+        (
+            f"δ against the {things}",
+            f"{delta_text(total.delta)} × {dataset.estimated_records:,.0f} (the policy's public "
+            f"estimate) = {delta_text(dataset.delta_times_records)}, which is {judged}",
+        )
+    )
+    yield Terms(pairs)
+    shown = {n: t for n, t in dataset.segments.items() if card.segment in (None, n)}
+    if shown:
+        yield Paragraph(
+            "Segments are disjoint, so they compose in parallel: the dataset's figure is that of "
+            "the worst one. A shared model is charged to all of them, and a record that changes "
+            "segment gets no fresh budget."
+        )
+        yield Table(["segment", "spend"], [[n, phrases.spent(t)] for n, t in shown.items()])
+
+
+def scope(card: Card, dataset: DatasetCard) -> Iterator[Block]:
+    unit, one = dataset.unit, noun(dataset.unit)
+    own = next((found for found in dataset.attempts if found.model == card.model), None)
+    inputs = "its own record only"
+    if unit.row_inputs == "own_unit":
+        inputs = (
+            f"its own unit's last {counted(unit.lookback_days, 'day')}; every cohort that this "
+            "reaches is charged"
+        )
+    public = [
+        "the policy, with its estimate of the row count",
+        "the columns, the model's architecture and its settings",
+        "the days of releases and resets",
+        *(["the list of segments"] if dataset.segments else []),
+        *dataset.public,
+    ]
+    repeats = own.repeated_trainings if own else 0
+    pairs = [
+        ("Unit", _unit(dataset)),
+        ("Adjacency", f"adding or removing one {one}"),
+        ("A training row draws on", f"{inputs}, as the author declares"),
+        ("Sampling", _sampling(card, one)),
+        ("Treated as public", "; ".join(public)),
+        (
+            "Tuning",
+            f"{counted(repeats, 'training run')} charged beyond the first for a day (trials and "
+            f"retries); the policy plans {counted(card.planned_trials, 'trial')}. Settings that "
+            "were chosen on these rows outside the gate are not charged",
+        ),
+        ("Evaluation", _charged(found.evaluations for found in dataset.attempts)),
+        ("Preprocessing and other statistics", _charged(f.statistics for f in dataset.attempts)),
+    ]
+    if dataset.forbidden_features:
+        pairs.append(("Never features", ", ".join(dataset.forbidden_features)))
+    if dataset.last_erasure:
+        text = "Erased records stay out of every later training set. Nothing is refunded"
+        pairs.append(("Erasure", f"last recorded {phrases.moment(dataset.last_erasure)}. {text}"))
+    yield Terms(pairs)
+
+
+def _charged(tallies: Iterable[Mapping[str, int]]) -> str:
+    if counts := sum(map(Counter, tallies), Counter[str]()):
+        return f"charged: {_tally(counts)}. Any other use of private rows for it is not covered"
+    return "none was charged, so it is covered only if it used no private rows"
+
+
+def _unit(dataset: DatasetCard) -> str:
+    unit = dataset.unit
+    columns, kept = ", ".join(unit.columns), counted(dataset.retention_days, "day")
+    if unit.renewal == "record":
+        return (
+            f"one record ({columns}), over its whole life; retention is {kept}. A person with "
+            "several records has the weaker guarantee of a group"
+        )
+    renewal = {
+        "horizon": "Units never reset, every release is charged to all of them, and the budget is "
+        f"planned to last until {unit.until}",
+        "rotation": "A unit belongs to the cohort of the day it was first seen. Once that is "
+        f"reset, after {kept}, its rows are always dropped, so long-standing units are left out",
+        "period": f"The budget renews each {unit.period}, so the figure does not cover a person "
+        "over a longer time",
+    }[unit.renewal]
+    return f"one {noun(unit)}, with at most {unit.max_rows} of its rows in a release. {renewal}"
+
+
+def _sampling(card: Card, one: str) -> str:
+    ran = card.release.mechanisms.values() if card.release else []
+    rates = [f"{mechanism['q']:g}" for mechanism in ran if mechanism["kind"] == "dpsgd"]
+    if not rates or card.release is None:
+        return "DP-SGD is accounted with Poisson sampling; no other mechanism takes credit for any"
+    text = f"Poisson: each {one} joins each step independently, with probability {rates[0]}"
+    return text if card.release.rows == "handed_out" else f"{text}, as the outside trainer declares"
+
+
+def compositions(_: Card, dataset: DatasetCard) -> Iterator[Block]:
+    found = dataset.compositions
+    if found is None:
+        if dataset.total.order is not None:
+            yield Paragraph(
+                "None is given: what ran on these cohorts is not known in full, or was not private."
+            )
+        return
+    segment = f", segment {found.segment}," if found.segment else ""
+    others = "No other cohort's figures are larger."
+    if found.schedules > 1:
+        others = (
+            "Other cohorts ran other schedules. Their tight ε is no larger, but their other "
+            "figures may be."
+        )
+    yield Paragraph(
+        f"The cohort of {found.cohort}{segment} has the largest tight ε. {others} The table's "
+        f"figures are {VALIDITY}; the gate's own needs no such condition."
+    )
+    fallback = "" if found.tight.method == "tight" else "tight: out of reach, so the "
+    bounds = [("", found.basic), ("", found.advanced), ("", found.renyi), (fallback, found.tight)]
+    yield Table(
+        ["composition", "ε", "δ", "releases"],
+        [
+            [note + phrases.method(b), round_up(b.epsilon), delta_text(b.delta), f"{b.releases:,}"]
+            for note, b in bounds
+        ],
+    )
+    attacker = found.attacker
+    yield Paragraph(
+        f"As μ-GDP it is μ {round_up(attacker.mu)}, down to δ "
+        f"{delta_text(attacker.mu_delta_floor)}. The best attacker, who knows every other record, "
+        f"has an advantage of at most {percent(attacker.advantage, 2)}, and at most these rates:"
+    )
+    yield Table(
+        ["false positives", "true positives"],
+        [[f"{float(k) * 100:g}%", percent(v, 2)] for k, v in attacker.true_positive_rates.items()],
+    )
+    ran = [f"{times:,} × {mechanism}" for mechanism, times in found.mechanisms.items()]
+    if len(ran) > _MOST_MECHANISMS:
+        ran[_MOST_MECHANISMS:] = [f"and {len(ran) - _MOST_MECHANISMS:,} more, listed in the JSON"]
+    yield Paragraph("What ran on it:")
+    yield Bullets(ran)
+
+
+def groups(_: Card, dataset: DatasetCard) -> Iterator[Block]:
+    if dataset.groups:
+        yield Paragraph(
+            "For k records, such as one person's or one tenant's, the composed figure becomes "
+            "(kε, δ·(e^kε − 1)/(e^ε − 1)). Vacuous means that it permits everything. The tighter "
+            f"figure is for records that all lie in the worst cohort, and is {VALIDITY}."
+        )
+        yield Table(
+            ["records", "any records", "records of one cohort"],
+            [
+                [f"{g.size:,}", _group(g), phrases.bounded(g.tight) if g.tight else "not computed"]
+                for g in dataset.groups
+            ],
+        )
+
+
+def growth(_: Card, dataset: DatasetCard) -> Iterator[Block]:
+    unit = dataset.unit
+    if unit.growth:
+        yield Paragraph(
+            f"Someone who is active every {unit.period} is a new unit each time. One release can "
+            "hold several of those, so they count as a group. With each budget spent in full:"
+        )
+        so_far = {unit.periods_so_far: " (so far)"}
+        yield Table(
+            [f"{unit.period}s", "total"],
+            [[f"{g.size:,}{so_far.get(g.size, '')}", _group(g)] for g in unit.growth],
+        )
+
+
+def _group(group: Group) -> str:
+    if group.vacuous:
+        return f"vacuous (ε {round_up(group.epsilon)}, δ {delta_text(group.delta)})"
+    return f"ε {round_up(group.epsilon)}, δ {delta_text(group.delta)}"
+
+
+def attempts(_: Card, dataset: DatasetCard) -> Iterator[Block]:
+    if dataset.attempts:
+        charged = counted(sum(found.charged for found in dataset.attempts), "release")
+        yield Paragraph(
+            f"{charged} ever charged, of which {dataset.live_releases:,} on a live cohort. Failed "
+            "and lapsed attempts stay charged; refused and void ones cost nothing."
+        )
+        yield Table(
+            ["model", "charged", "outcomes", "refused"],
+            [
+                [a.model, f"{a.charged:,}", _tally(a.outcomes), _tally(a.refused)]
+                for a in dataset.attempts
+            ],
+        )
+
+
+def overrides(_: Card, dataset: DatasetCard) -> Iterator[Block]:
+    if not dataset.overrides:
+        yield Paragraph("None.")
+        return
+    yield Paragraph(
+        "These cohorts are outside the promise: their budget was raised after they were charged."
+    )
+    yield Table(
+        ["entry", "when", "cohorts", "new budget", "approver", "reason"],
+        [
+            [
+                str(o.entry),
+                phrases.moment(o.at),
+                phrases.every(o.cohorts),
+                f"ε {o.epsilon:g}, δ {delta_text(o.delta)}",
+                o.approver,
+                o.reason,
+            ]
+            for o in dataset.overrides
+        ],
+    )
+
+
+def marked(_: Card, dataset: DatasetCard) -> Iterator[Block]:
+    rows = []
+    for release in dataset.marked_releases:
+        model = f"{release.model} ({release.segment})" if release.segment else release.model
+        marks = "; ".join(_MARKS[mark] for mark in release.marks)
+        marks += f" ({release.would_refuse})" if release.would_refuse else ""
+        ran = ", ".join(release.mechanisms)
+        rows.append([str(release.release), model, str(release.day), ran, marks])
+    yield Table(["release", "model", "for", "ran", "mark"], rows) if rows else Paragraph("None.")
+
+
+def resets(_: Card, dataset: DatasetCard) -> Iterator[Block]:
+    if not dataset.resets:
+        yield Paragraph("None.")
+        return
+    stays = "The spend of its units stays live. " if dataset.unit.renewal == "horizon" else ""
+    yield Paragraph(
+        f"{counted(len(dataset.resets), 'reset')}. A cohort is retired only once a scan of every "
+        f"source shows none of its records. {stays}Models already released are unchanged."
+    )
+    rows = []
+    for reset in reversed(dataset.resets):
+        seen = (f"{e.expiry} from {e.source} (scan {e.entry}, {e.day})" for e in reset.evidence)
+        rows.append(
+            [str(reset.entry), str(reset.day), phrases.every(reset.cohorts), "; ".join(seen)]
+        )
+    yield Table(["entry", "day", "cohorts", "evidence"], rows)
+
+
+def _tally(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{name} × {count:,}" for name, count in counts.items()) or "none"

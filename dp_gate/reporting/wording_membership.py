@@ -1,0 +1,127 @@
+"""A report's text: who could learn what, as proven and as measured."""
+
+from collections.abc import Iterator
+
+from dp_gate.accounting.composition import VALIDITY
+from dp_gate.figures import delta_text, percent, round_down, round_up
+from dp_gate.reporting import phrases
+from dp_gate.reporting.card import Attack, Audit, Card, DatasetCard
+from dp_gate.reporting.document import Block, Bullets, Paragraph, Table, Terms
+
+_OUTPUTS = {
+    "weights": "get the weights, and can run any attack on them, offline and without limit",
+    "scores": "get scores for inputs of their choice, which can reveal nearly as much as weights",
+    "risk_bands": "get a risk band only. That hinders known attacks, and does not lower ε",
+    "labels": "get the label only. That hinders known attacks, and does not lower ε",
+}
+_ACCESS = {
+    "weights": "the weights",
+    "confidence": "confidence scores",
+    "risk_band": "a risk band",
+    "label": "the label only",
+    "many_releases": "many daily releases",
+}
+
+
+def membership(card: Card, dataset: DatasetCard) -> Iterator[Block]:
+    def stated(key: str) -> str:
+        setting = f"datasets.{dataset.name}.report.{key}"
+        return f"MISSING: set {setting}" if setting in card.missing else getattr(dataset, key)
+
+    yield Terms(
+        [
+            ("The fact at risk", stated("fact_at_risk")),
+            ("The adversary", stated("adversary")),
+            ("Exposure", _exposure(card)),
+            ("The proven edge", _proven(dataset)),
+            ("The measured edge", _measured(card.audit)),
+        ]
+    )
+
+
+def controls(_: Card, dataset: DatasetCard) -> Iterator[Block]:
+    if not dataset.controls:
+        yield Paragraph(f"None is stated in datasets.{dataset.name}.report.controls.")
+        return
+    yield Paragraph("The policy states these. The gate does not check them, and none lowers ε.")
+    yield Bullets(dataset.controls)
+
+
+def attacks(card: Card) -> Iterator[Block]:
+    audit = card.audit
+    if audit is None:
+        return
+    yield Paragraph(
+        f"Audited {phrases.moment(audit.at)} on public or synthetic rows, against a claim of ε "
+        f"{round_up(audit.claimed_epsilon)} (δ {delta_text(audit.delta)}) for the audit's own "
+        f"runs. Intervals are at {audit.confidence * 100:g}% confidence. An attack shows what is "
+        "possible at least; a better one may exist."
+    )
+    yield Paragraph(audit.summary)
+    rows = [
+        [_access(a), _interval(a), round_down(min(a.epsilon_lower, 1e12))]
+        if _telling(audit, a)
+        else [_access(a), "uninformative: it found nothing even without noise", ""]
+        for a in audit.attacks
+    ]
+    yield Table(["the adversary sees", "advantage", "ε is at least"], rows)
+
+
+def _exposure(card: Card) -> str:
+    if card.exposure is None:
+        return (
+            f"not stated in models.{card.model}.exposure, so assume that outsiders get the weights"
+        )
+    return (
+        f"people {card.exposure.audience} the trust boundary {_OUTPUTS[card.exposure.output]}. "
+        "The proven edge holds even for one who has the weights of every release"
+    )
+
+
+def _proven(dataset: DatasetCard) -> str:
+    if dataset.total.order is None:
+        return "none, since nothing is spent"
+    if dataset.advantage >= 1 and dataset.compositions is None:
+        return "no bound: the adversary may be certain"
+    text = (
+        "in telling whether a given privacy unit was used, the true-positive rate exceeds the "
+        f"false-positive rate by at most {percent(dataset.advantage, 2)}, by the composed ε alone"
+    )
+    if found := dataset.compositions:
+        rate = found.attacker.true_positive_rates["0.01"]
+        whose = "" if found.schedules == 1 else f" of the cohort of {found.cohort}"
+        text += (
+            f". By the whole curve{whose} ({VALIDITY}) it is at most "
+            f"{percent(found.attacker.advantage, 2)}, with at most {percent(rate, 2)} true "
+            "positives at 1% false positives"
+        )
+    return text
+
+
+def _measured(audit: Audit | None) -> str:
+    if audit is None:
+        return "not measured; dp-gate audit measures it"
+    telling = [attack for attack in audit.attacks if _telling(audit, attack)]
+    if not telling:
+        return (
+            "not known. The audit was uninformative: its attacks found nothing even without noise, "
+            "so their failure is no evidence of privacy"
+        )
+    best = max(telling, key=lambda attack: attack.advantage[1])
+    return (
+        f"{_interval(best)} at {audit.confidence * 100:g}% confidence, for the best attack tried, "
+        f"whose adversary sees {_access(best)}"
+    )
+
+
+def _telling(audit: Audit, attack: Attack) -> bool:
+    return audit.informative and attack.informative
+
+
+def _access(attack: Attack) -> str:
+    return _ACCESS.get(attack.access, attack.access)
+
+
+def _interval(attack: Attack) -> str:
+    low, point, high = map(percent, attack.advantage)
+    return f"{point} ({low} to {high})"
