@@ -6,8 +6,8 @@ from dp_gate.errors import MissingExtraError
 
 # Importing Opacus sets up the root logger if it has no handler, and the user's own
 # logging.basicConfig would then do nothing.
-logging.root.addHandler(_placeholder := logging.NullHandler())
 try:
+    logging.root.addHandler(_placeholder := logging.NullHandler())
     import opacus  # noqa: F401
 except ModuleNotFoundError as error:
     raise MissingExtraError.naming("training", "Training") from error

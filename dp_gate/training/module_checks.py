@@ -146,6 +146,11 @@ def on_public_rows(what: str, call: Callable[[], int]) -> int:
         ) from error
 
 
+def _random_state(device: torch.device) -> Tensor:
+    on_gpu = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
+    return torch.cat([torch.get_rng_state(), *on_gpu])
+
+
 def _trial_rows(encoded: Batch, real_values: bool) -> Batch:
     """Twice ``_ROWS`` rows that differ from each other and have gradients."""
     rows = encoded.take(np.arange(2 * _ROWS) * max(1, len(encoded) // (2 * _ROWS)) % len(encoded))
@@ -273,11 +278,10 @@ class _Trial:
 
         def steady() -> bool:
             device = self._parameters[0].device
-            state = torch.cuda.get_rng_state if device.type == "cuda" else torch.get_rng_state
             seed_torch(self._seed, device)
-            untouched = state()
+            untouched = _random_state(device)
             self._total(batch)
-            return torch.equal(untouched, state())
+            return torch.equal(untouched, _random_state(device))
 
         for layer in self._module.modules():
             if isinstance(layer, _DropoutNd):

@@ -305,9 +305,12 @@ def test_a_zero_last_layer_does_not_hide_mixing_before_it(refused_for_free):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
-def test_dropout_class_weights_and_any_precision_pass(grant_for, rows, plain, dtype):
+@pytest.mark.parametrize("device", ["cpu", *(["cuda"] if torch.cuda.is_available() else [])])
+def test_dropout_class_weights_and_any_precision_pass(grant_for, rows, plain, dtype, device):
     noisy = Around(lambda m, x: F.dropout(m.layer(x), 0.3, m.training), nn.Linear(2, 64))
     module = nn.Sequential(noisy, nn.ReLU(inplace=True), nn.Dropout(), nn.Linear(64, 2)).to(dtype)
-    loss = nn.CrossEntropyLoss(weight=torch.tensor([1, 9], dtype=dtype), reduction="none")
-    training.fit(grant_for(rows), module, features=plain["features"], loss=loss)
+    loss = nn.CrossEntropyLoss(weight=torch.tensor([1, 9], dtype=dtype), reduction="none").to(
+        device
+    )
+    training.fit(grant_for(rows), module, features=plain["features"], loss=loss, device=device)
     assert all(p.dtype == dtype and p.isfinite().all() for p in module.parameters())

@@ -84,6 +84,14 @@ def test_epochs_share_out_the_steps_and_the_next_step_raises(grant_for, rows, pl
     assert loop.grant.notebook.weights
 
 
+@pytest.mark.parametrize("device", ["cpu", *(["cuda"] if torch.cuda.is_available() else [])])
+def test_batches_arrive_where_the_module_is(grant_for, rows, plain, device):
+    loop = Loop(grant_for(rows), plain["features"], nn.Linear(2, 2).to(device))
+    assert loop.run() == 3
+    loop.grant.publish(loop.module.cpu())
+    assert loop.grant.notebook.weights
+
+
 def test_no_rows_is_noise_only(grant_for, rows, plain):
     assert Loop(grant_for(rows[:0]), plain["features"]).run() == 3
 
