@@ -1,16 +1,15 @@
-"""What would get an over-budget release admitted. Each answer is found by asking for a quote."""
+"""What would get an over-budget release admitted. Each answer is put to the gate's decision."""
 
-import copy
 from dataclasses import replace
 from datetime import date
 
 from dp_gate.days import shift
 from dp_gate.errors import InputError
-from dp_gate.gate.quote import quote
+from dp_gate.gate.quote import Levy, assess
 from dp_gate.gate.request import Remedies, Request
 from dp_gate.ledger import fold
-from dp_gate.ledger.state import Books
-from dp_gate.policy import Policy, schedule
+from dp_gate.ledger.state import Books, DatasetState
+from dp_gate.policy import Dataset, Policy, schedule
 from dp_gate.retention import evidence
 
 
@@ -29,9 +28,26 @@ def assume_expired(books: Books, policy: Policy, day: date) -> None:
             fold.retire(books, state, due, evidence.closing(dataset, state.retired, due))
 
 
+def over_budget_until(state: DatasetState, dataset: Dataset) -> date | None:
+    """The day on which the last live cohort that is past its budget is due, if there is one.
+
+    It is ``date.max`` where units never reset.
+    """
+    over = [cohort for _, cohort, spend in state.spends() if not spend.fits]
+    if not over:
+        return None
+    return date.max if dataset.renewal == "horizon" else dataset.due(dataset.payer(max(over)).last)
+
+
+def _refusing(books: Books, policy: Policy, request: Request) -> list[Levy]:
+    """A dataset in observe mode refuses nothing, so no remedy has to suit it."""
+    _, levies = assess(books, policy, request)
+    return [levy for levy in levies if levy.short and levy.scope.dataset.mode == "enforce"]
+
+
 def _fits(books: Books, policy: Policy, request: Request) -> bool:
     try:
-        return quote(books, policy, request).shortfall is None
+        return not _refusing(books, policy, request)
     except InputError:
         return False
 
@@ -63,23 +79,23 @@ def _first_day(books: Books, policy: Policy, request: Request) -> date | None:
         if dataset.renewal != "horizon":
             last = max(request.day, books.live.dataset(name).latest_day or request.day)
             ends.append(dataset.due(dataset.payer(last).last))
-    ahead = copy.deepcopy(books)
+    ahead = Books(**books.documents())
     day = request.day
     while day < max(ends):
         day = shift(day, 1)
         assume_expired(ahead, policy, day)
         try:
-            found = quote(ahead, policy, replace(request, day=day))
+            refusing = _refusing(ahead, policy, replace(request, day=day))
         except InputError:
             return None
-        if found.shortfall is None:
+        if not refusing:
             return day
         if model.on_exhausted == "block" and model.noise_multiplier != "auto":
-            # Nothing fits until the worst cohort has left the window, or has been retired.
-            dataset = policy.datasets[found.shortfall.dataset]
-            cohort = found.shortfall.would_reach.cohort
-            if cohort is None or dataset.renewal == "horizon":
+            # Nothing fits until the youngest short cohort has left the window, or has been retired.
+            dataset = refusing[0].scope.dataset
+            if dataset.renewal == "horizon":
                 return None
+            cohort = max(cohort for _, cohort, _ in refusing[0].short)
             last = dataset.payer(cohort).last
             stays = model.lag_days + model.window_days + dataset.lookback_days
             everywhere = request.rows == "unseen" or dataset.renewal == "rotation"

@@ -7,7 +7,8 @@ from datetime import date
 from dp_gate.accounting.budget import Reading
 from dp_gate.days import Window, shift
 from dp_gate.errors import InputError
-from dp_gate.ledger.state import Books, DatasetState
+from dp_gate.gate.remedies import over_budget_until
+from dp_gate.ledger.state import Books
 from dp_gate.planning.rehearsal import Rehearsal, Track
 from dp_gate.policy import Dataset, Policy, schedule
 
@@ -78,7 +79,7 @@ def forecast(
     own = [track for track in play.tracks if dataset in policy.models[track.model].datasets]
     latest = max(state.latest_day or date.min for state in play.states.values())
     start = start or _next_run(own, max(latest, settings.first_day))
-    over = _over_budget_until(play.states[dataset], settings)
+    over = over_budget_until(play.states[dataset], settings)
     life = max(_life(policy.datasets[name]) for name in play.states)
     life += max((track.every_days for track in play.tracks), default=0)
     settled = shift(max(start, latest, *(track.earliest for track in own)), life)
@@ -139,13 +140,6 @@ def _missed_runs(track: Track, start: date, day: date) -> bool:
     """Whether ``day`` is the next run of a model that did not get its previous one either."""
     late = track.last is not None and (day - track.last).days > track.every_days
     return late and day == track.next_run(start)
-
-
-def _over_budget_until(state: DatasetState, dataset: Dataset) -> date | None:
-    over = [cohort for _, cohort, spend in state.spends() if not spend.fits]
-    if not over:
-        return None
-    return date.max if dataset.renewal == "horizon" else dataset.due(dataset.payer(max(over)).last)
 
 
 def _life(dataset: Dataset) -> int:

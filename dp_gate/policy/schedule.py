@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import date
 
@@ -257,21 +257,26 @@ def demands(
     return found
 
 
-def lasts(dataset: Dataset, models: Mapping[str, Model], *, reserves: bool = True) -> bool:
+def lasts(
+    dataset: Dataset,
+    models: Mapping[str, Model],
+    *,
+    reserves: bool = True,
+    capped: Collection[str] = (),
+) -> bool:
     """Whether a future cohort admits every scheduled release.
 
     With ``reserves`` it also has room for the retries, and for all of each model's ``share``.
+    A model in ``capped`` that has a share may be refused once it has spent it.
     """
     terms, asked = new_terms(dataset, models), demands(dataset, models, reserves=reserves)
-    capacity = terms.capacity * _ROOM * (1 + _SLACK)
-    auto = [name for name, model in models.items() if model.noise_multiplier == "auto"]
-    kept = {
-        name: (model.share or 0) * reserves * terms.capacity * _ROOM
-        for name, model in models.items()
-    }
-    return (
-        all(steady_noise(dataset, models, name) for name in auto)
-        and sum(max(demand.renyi, kept[name]) for name, demand in asked.items()) <= capacity
-        and all(asked[name].renyi <= (m.share or 1) * capacity for name, m in models.items())
-        and from_units(sum(d.delta_units for d in asked.values())) <= terms.delta_capacity
-    )
+    capacity, total = terms.capacity * _ROOM, 0.0
+    for name, model in models.items():
+        if model.noise_multiplier == "auto" and steady_noise(dataset, models, name) is None:
+            return False
+        own = (model.share or 1) * capacity
+        if asked[name].renyi > own and not (model.share and name in capped):
+            return False
+        total += own if model.share and reserves else min(own, asked[name].renyi)
+    delta = from_units(sum(demand.delta_units for demand in asked.values()))
+    return capacity > 0 and total <= capacity * (1 + _SLACK) and delta <= terms.delta_capacity

@@ -1,0 +1,318 @@
+"""``plan`` and ``forecast``: what a schedule can afford, and when the budget will stop it."""
+
+import enum
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, cast
+
+import typer
+from rich.table import Table
+
+from dp_gate.cli.common import (
+    JsonFlag,
+    PolicyOption,
+    console,
+    emit,
+    open_gate,
+    policy_path,
+    say,
+)
+from dp_gate.days import parse_day, today
+from dp_gate.errors import InputError
+from dp_gate.figures import counted, delta_text, jsonable, percent, round_up
+
+if TYPE_CHECKING:
+    from dp_gate.planning import Forecast
+    from dp_gate.planning.renewals import Period, Renewal
+    from dp_gate.planning.solve import Unknown, Use
+    from dp_gate.policy import Policy
+
+
+class Solve(enum.StrEnum):
+    noise = "noise"
+    steps = "steps"
+    window = "window"
+    cadence = "cadence"
+    budget = "budget"
+
+
+class Periods(enum.StrEnum):
+    week = "week"
+    month = "month"
+    quarter = "quarter"
+    year = "year"
+
+
+_BEST = {
+    "noise": "The least noise",
+    "steps": "The most steps",
+    "window": "The longest window",
+    "cadence": "The most frequent cadence",
+    "budget": "The least budget",
+}
+
+DatasetChoice = Annotated[
+    str | None, typer.Argument(metavar="[DATASET]", help="A dataset in the policy.")
+]
+
+
+def _setting(text: str, *names: str) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel="Settings, in place of the policy's")
+
+
+def _units(text: str, *names: str, metavar: str | None = None) -> Any:
+    return typer.Option(*names, help=text, metavar=metavar, rich_help_panel="Units")
+
+
+def plan(
+    dataset: DatasetChoice = None,
+    solve: Annotated[
+        Solve | None,
+        typer.Option(
+            metavar="WHAT",
+            help="noise, steps, window, cadence or budget. Default: the noise, or with no policy "
+            "the one whose flag is left out.",
+        ),
+    ] = None,
+    model: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Change only this model; repeat it for several."),
+    ] = None,
+    epsilon: Annotated[float | None, _setting("The budget's ε.")] = None,
+    delta: Annotated[float | None, _setting("The budget's δ.")] = None,
+    sample_rate: Annotated[float | None, _setting("q, a record's chance to be in a batch.")] = None,
+    steps: Annotated[int | None, _setting("Steps in one retrain.")] = None,
+    noise_multiplier: Annotated[float | None, _setting("σ.")] = None,
+    window_days: Annotated[int | None, _setting("The days that a retrain reads.")] = None,
+    every_days: Annotated[int | None, _setting("The days between retrains. Default: 1.")] = None,
+    retention_days: Annotated[int | None, _setting("Default: the window.")] = None,
+    order: Annotated[int | None, _setting("The Rényi order. Default: the best.")] = None,
+    reserve: Annotated[float | None, _setting("Retries per retrain. Default: 0.05.")] = None,
+    unseen: Annotated[bool, _setting("The gate does not see the rows.", "--unseen")] = False,
+    units: Annotated[bool, _units("Compare horizon, rotation and period.", "--units")] = False,
+    until: Annotated[str | None, _units("The horizon to compare.", metavar="YYYY-MM-DD")] = None,
+    period: Annotated[Periods | None, _units("The period to compare.")] = None,
+    policy: PolicyOption = None,
+    json: JsonFlag = False,
+) -> None:
+    """Solve for the noise, steps, window, cadence or budget with which the budget lasts."""
+    from dp_gate.planning import renewals, sketch
+    from dp_gate.planning import solve as solver
+
+    settings = {
+        "epsilon": epsilon,
+        "delta": delta,
+        "sample_rate": sample_rate,
+        "steps": steps,
+        "noise_multiplier": noise_multiplier,
+        "window_days": window_days,
+        "every_days": every_days,
+        "retention_days": retention_days,
+        "order": order,
+        "retry_reserve": reserve,
+        "rows": "unseen" if unseen else None,
+    }
+    given = {key: value for key, value in settings.items() if value is not None}
+    file = _policy_file(policy, named=bool(dataset or model))
+    unknown: Unknown = solve.value if solve else "noise" if file else sketch.left_out(given)
+    if file is None:
+        name, start = sketch.DATASET, sketch.from_flags(given, unknown)
+    else:
+        name = dataset or _only_dataset(file, model or [])
+        start = sketch.overlay(file, name, solver.targets(file, name, model or []), given)
+    chosen = solver.targets(start, name, model or [])
+    capped = sorted(start.models.keys() - chosen)
+    key = solver.KEYS[unknown]
+
+    def values(solved: "Policy | None") -> dict[str, float] | None:
+        if solved is None:
+            return None
+        if unknown == "budget":
+            return {f"datasets.{name}.budget.epsilon": solved.datasets[name].budget.epsilon}
+        return {f"models.{own}.{key}": getattr(solved.models[own], key) for own in chosen}
+
+    solved = solver.solve(start, name, unknown, chosen)
+    answer, unordered = values(solved), None
+    at_retention = False
+    if solved and unknown == "window":
+        window = solved.models[chosen[0]].window_days
+        at_retention = window == solver.longest_window(start, chosen)
+        if file is None and retention_days is None:
+            solved = solver.with_dataset(solved, name, retention_days=window)
+    if start.datasets[name].order:
+        free = solver.with_dataset(start, name, order=None)
+        unordered = values(solver.solve(free, name, unknown, chosen))
+    current = solver.use(start, name, capped=capped) if file or key in given else None
+    use = solved and solver.use(solved, name, capped=capped)
+    choices = []
+    if units or until or period or start.datasets[name].unit:
+        end = None if until is None else parse_day(until)
+        if end and end < start.datasets[name].first_day:
+            raise InputError(f"--until is before the first day, {start.datasets[name].first_day}")
+        length = cast("Period | None", period and period.value)
+        choices = renewals.renewals(solved or start, name, chosen, until=end, period=length)
+
+    if json:
+        one = set((answer or {}).values())
+        emit(
+            {
+                "dataset": name,
+                "solved_for": unknown,
+                "value": one.pop() if len(one) == 1 else None,
+                "settings": answer,
+                "settings_at_best_order": unordered,
+                "plan": use,
+                "current": current,
+                "renewals": choices,
+            }
+        )
+    else:
+        if answer and use:
+            say(f"{_BEST[unknown]} that lasts:")
+            _show_settings(answer, file is not None)
+            if at_retention:
+                say("  The retention limits it, not the budget.")
+            _show_use(use)
+        else:
+            say(f"No {key} lets the budget last, with the other settings as they are.")
+            if current:
+                _show_use(current)
+        if unordered and unordered != answer:
+            say(f"\nWithout order = {start.datasets[name].order}, this would last:")
+            _show_settings(unordered, file is not None)
+        if current and answer:
+            verdict = "lasts" if current.lasts else "does not last"
+            needs = f"it needs {percent(current.budget_used)} of the budget"
+            say(f"\nAs given, the schedule {verdict}: {needs}.")
+        _show_renewals(choices)
+    if solved is None:
+        raise typer.Exit(3)
+
+
+def forecast(
+    dataset: DatasetChoice = None,
+    day: Annotated[
+        str | None,
+        typer.Option(metavar="YYYY-MM-DD", help="Start here. Default: the next scheduled run."),
+    ] = None,
+    days: Annotated[
+        int | None, typer.Option(help="With --json, add the spend on each of this many days.")
+    ] = None,
+    policy: PolicyOption = None,
+    json: JsonFlag = False,
+) -> None:
+    """Give the day of the first block, or the day on which a block lifts."""
+    from dp_gate import planning
+
+    gate = open_gate(policy)
+    start = None if day is None else parse_day(day)
+    with gate.ledger.read() as snapshot:
+        books = snapshot.books
+    if start is None and books.live.latest_day() is None:
+        start = today()  # a ledger with nothing in it has no schedule to continue
+    found = {
+        name: planning.forecast(books, gate.policy, name, start=start, days=days or 0)
+        for name in ([dataset] if dataset else gate.policy.datasets)
+    }
+    if json:
+        shown = {name: jsonable(outlook) for name, outlook in found.items()}
+        for outlook in shown.values():
+            outlook["points"] = [{"day": at, **reading} for at, reading in outlook["points"]]
+        return emit({"datasets": shown})
+    for outlook in found.values():
+        say("\n  ".join([f"{outlook.dataset}, from {outlook.start}:", *_findings(outlook)]))
+    return say("This assumes runs on schedule, no retries, and purges on the day they are due.")
+
+
+def _policy_file(option: Path | None, *, named: bool) -> "Policy | None":
+    from dp_gate.policy import load_policy
+
+    path = policy_path(option)
+    expected = path or named or os.environ.get("DP_GATE_POLICY") or Path("dp-gate.toml").exists()
+    return load_policy(path) if expected else None
+
+
+def _only_dataset(policy: "Policy", models: list[str]) -> str:
+    names = policy.model(models[0]).datasets if models else list(policy.datasets)
+    if len(names) > 1:
+        raise InputError(f"name the dataset to plan for: {', '.join(names)}")
+    return names[0]
+
+
+def _show_settings(settings: dict[str, float], with_tables: bool) -> None:
+    for key, value in settings.items():
+        say(f"  {key if with_tables else key.rpartition('.')[2]} = {value}")
+
+
+def _show_use(use: "Use") -> None:
+    from dp_gate.accounting.composition import VALIDITY
+
+    table = Table(box=None, pad_edge=False)
+    table.add_column("model", overflow="fold")
+    for heading in ("σ", "q", "steps", "window", "every", "releases", "budget"):
+        table.add_column(heading, justify="right", overflow="fold")
+    for name, part in use.models.items():
+        table.add_row(
+            name,
+            f"{part.noise_multiplier:g}",
+            f"{part.sample_rate:g}",
+            f"{part.steps:,}",
+            f"{part.window_days:,} d",
+            f"{part.every_days:,} d",
+            f"{part.releases:,} + {part.retries:,}",
+            percent(part.budget_used) + (f" of {part.share * 100:g}%" if part.share else ""),
+        )
+    say()
+    console.print(table)
+    how = f"δ {delta_text(use.delta)}, {counted(use.releases, 'release')}"
+    method = "tight" if use.tight_method == "tight" else "best Rényi order"
+    say(
+        f"\nWith its retries, the worst cohort reaches ({how}):\n"
+        f"  {percent(use.budget_used)} of the budget\n"
+        f"  ε {round_up(use.epsilon)} of {use.budget_epsilon:g} at Rényi order {use.order}, "
+        "which the gate compares\n"
+        f"  ε {round_up(use.tight_epsilon)} by {method} composition, {VALIDITY}"
+    )
+    if use.own_delta > use.delta_capacity:
+        say(
+            f"Its statistics take δ {delta_text(use.own_delta)}, but budget.delta_share sets "
+            f"aside {use.delta_capacity:g}. No noise changes that."
+        )
+    for name, part in use.models.items():
+        if part.rows == "unseen":
+            say(f"The gate does not see the rows of {name}, so it pays for the whole retention.")
+
+
+def _show_renewals(choices: "list[Renewal]") -> None:
+    if choices:
+        say("\nWhat each way of renewing a unit's budget costs:")
+    for choice in choices:
+        if choice.releases is None:
+            say(f"  {choice.setting}: {choice.catch}.")
+            continue
+        noises = choice.noise_multipliers or {}
+        shown = ", ".join(f"σ {s:g}" + f" for {n}" * (len(noises) > 1) for n, s in noises.items())
+        paid = counted(choice.releases, "release")
+        say(f"  {choice.setting}: a unit pays for {paid}; {shown or 'no noise lasts'}")
+        say(f"    The catch: {choice.catch}.")
+
+
+def _findings(outlook: "Forecast") -> list[str]:
+    lines = []
+    if outlook.over_budget:
+        end = outlook.over_budget_ends
+        until = f"until {end}, when the last such cohort is due" if end else "for good"
+        lines.append(f"Already over budget, {until}.")
+    refused = "would be refused, were it enforced," if outlook.observing else "is refused"
+    for block in outlook.blocks:
+        who = block.model + (f" ({block.segment})" if block.segment else "")
+        ahead = (block.day - outlook.start).days
+        when = f"on {block.day}" + (f", in {counted(ahead, 'day')}" if ahead else ", its next run")
+        lifts = f"lifts on {block.lifts}" if block.lifts else f"has not lifted by {outlook.through}"
+        lines.append(f"{who} {refused} {when}. The block {lifts}.")
+    if not outlook.blocks:
+        never = "Never blocked." if outlook.certain else f"Not blocked up to {outlook.through}."
+        lines.append(never)
+    if outlook.first_trim:
+        lines.append(f"A window is first trimmed on {outlook.first_trim}.")
+    return lines
