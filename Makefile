@@ -31,3 +31,5 @@ $(VENV)/.example $(VENV)/.dev: $(VENV)/.%: pyproject.toml
 	$(BIN)/python -m pip install -q $(TORCH)
 	$(BIN)/python -m pip install -q -e ".[$*]"
 	touch $@
+
+include airflow.mk

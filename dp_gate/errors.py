@@ -44,6 +44,12 @@ class UngatedError(DpGateError):
     exit_code = 3
 
 
+class PrivateRowsError(DpGateError):
+    """An audit was offered rows that are, or may be, private."""
+
+    exit_code = 3
+
+
 class NotAppliedError(DpGateError):
     """The policy file has changes that wait for ``dp-gate apply``, or that it cannot record."""
 

@@ -150,18 +150,17 @@ def bind(transaction: Transaction, bill: Bill, made: Cut) -> None:
 
 
 def hand_out(dataset: Dataset, rows: Offered, made: Cut) -> pd.DataFrame:
-    """The kept rows, without the columns that must never be features."""
-    withheld = [
-        *dataset.forbidden_features,
-        *([dataset.segments.column] if dataset.segments else []),
-    ]
-    plain = {_plain(name) for name in withheld}
-    frame = rows.frame
-    if plain:
-        frame = frame.loc[:, [_plain(name) not in plain for name in frame.columns]]
+    frame = without_forbidden(dataset, rows.frame)
     frame = frame.copy(deep=False) if made.keep.all() else frame[made.keep]
     frame.index = pd.RangeIndex(len(frame))
     return frame
+
+
+def without_forbidden(dataset: Dataset, frame: pd.DataFrame) -> pd.DataFrame:
+    """Take out the columns that must never be features: the tenant's, and those that are named."""
+    tenant = [dataset.segments.column] if dataset.segments else []
+    plain = {_plain(name) for name in [*tenant, *dataset.forbidden_features]}
+    return frame.loc[:, [_plain(name) not in plain for name in frame.columns]] if plain else frame
 
 
 def _plain(name: object) -> str:

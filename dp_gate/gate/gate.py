@@ -227,13 +227,14 @@ class Gate:
         heads: Sequence[str] = (),
         through: date | str | None = None,
         approval: "Approval | None" = None,
+        export: Path | None = None,
     ) -> "Recovery":
         """Mend a ledger that fails its checks. Without ``approval``, nothing is written off."""
         from dp_gate.gate.recovery import recover
 
         given = [Head.parse(head, "--head") for head in heads]
         last = None if through is None else logical_day(through)
-        return recover(self.ledger, heads=given, through=last, approval=approval)
+        return recover(self.ledger, heads=given, through=last, approval=approval, export=export)
 
     def _request(
         self,

@@ -31,7 +31,7 @@ from dp_gate.training.optimizer import (
     trainable,
 )
 from dp_gate.training.recorder import Recorder
-from dp_gate.training.start import Recipe, Started, start
+from dp_gate.training.start import AuditGrant, Recipe, Started, start
 from dp_gate.training.weights import M
 
 MakeOptimizer: TypeAlias = Callable[[list[nn.Parameter]], Optimizer]
@@ -84,6 +84,9 @@ def fit(
     """
     noise = Noise() if noise is None else noise
     objective = Objective(loss)
+    recipe = Recipe(
+        features=features, objective=objective, example=example, batch_first=batch_first
+    )
     shared = distributed.is_shared(grant)
     if isinstance(grant, distributed.Follower):
         started = distributed.follow(grant, module, device)
@@ -102,9 +105,7 @@ def fit(
             start,
             grant,
             module,
-            Recipe(
-                features=features, objective=objective, example=example, batch_first=batch_first
-            ),
+            recipe,
             rehearse=rehearse,
             device=device,
             warm_start=warm_start,
@@ -114,6 +115,8 @@ def fit(
         started = distributed.lead(begin, module) if shared else begin()
 
     plain = optimizer if isinstance(optimizer, Optimizer) else optimizer(trainable(module))
+    if isinstance(grant, AuditGrant):
+        started = grant.observe(module, plain, recipe, started)
     steps = started.settings.mechanism.steps
     scheduler = None if schedule is None else schedule(plain, steps)
     kind = distributed.SharedOptimizer if shared else MeteredOptimizer

@@ -17,7 +17,7 @@ from dp_gate.training.batches import Batch, Features, Loss, Part, Units, leaves
 from dp_gate.training.module_checks import Objective
 from dp_gate.training.optimizer import MeteredOptimizer, check_optimizer
 from dp_gate.training.recorder import Hook, Recorder
-from dp_gate.training.start import Recipe, Started, start
+from dp_gate.training.start import AuditGrant, Recipe, Started, start
 from dp_gate.training.weights import M
 
 
@@ -218,6 +218,8 @@ def make_private(
         public_weights=public_weights,
         noise=noise,
     )
+    if isinstance(grant, AuditGrant):
+        started = grant.observe(module, optimizer, recipe, started)
     metered = LoopOptimizer(optimizer, module, started, recipe, noise, grant)
     grant.trained(metered.export)
     return module, metered, Loader(metered, epochs)

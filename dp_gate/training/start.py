@@ -3,6 +3,7 @@
 import copy
 import logging
 import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +12,7 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from dp_gate.accounting.mechanisms import DpSgd, describe
 from dp_gate.artifacts import StoredModel
@@ -76,6 +78,15 @@ class Started:
     blank: Batch | None
     """Two rows of zeros."""
     floats_per_row: int
+
+
+class AuditGrant(Grant, ABC):
+    """A throwaway grant on public rows. An audit may add canaries before the first step."""
+
+    @abstractmethod
+    def observe(
+        self, module: nn.Module, optimizer: Optimizer, recipe: Recipe, started: Started
+    ) -> Started: ...
 
 
 def check(
