@@ -14,6 +14,7 @@ from dp_gate.dagster.partitions import logical_day, same_time
 from dp_gate.dagster.resource import GateResource
 from dp_gate.dagster.spend import ledger_metadata
 from dp_gate.errors import NotAppliedError
+from dp_gate.gate import Gate
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,8 +97,7 @@ class DatasetAssets:
         def privacy_report(context: dg.AssetExecutionContext, dp_gate: GateResource) -> None:
             """The model card of each of the dataset's models."""
             with step_failures(context):
-                status = dp_gate.open(context).status()[self.dataset]
-                context.add_output_metadata({"spend": str(status.worst)})
+                context.add_output_metadata(_model_cards(dp_gate.open(context), self.dataset))
 
         ledger = names.ledger_key(self.dataset)
         return self._asset(privacy_report, names.report_key(self.dataset), [ledger])
@@ -108,7 +108,10 @@ class DatasetAssets:
         options = self.options | own
         options.setdefault("group_name", names.identifier(self.dataset, "privacy"))
         options["metadata"] = {**options.get("metadata", {}), names.DATASET: self.dataset}
-        return dg.asset(key=key, partitions_def=self.partitions, deps=deps, **options)(compute)
+        asset: dg.AssetsDefinition = dg.asset(
+            key=key, partitions_def=self.partitions, deps=deps, **options
+        )(compute)
+        return asset
 
 
 def _day(context: dg.AssetExecutionContext) -> date:
@@ -119,3 +122,18 @@ def _day(context: dg.AssetExecutionContext) -> date:
 def _held_up(context: dg.AssetExecutionContext, problem: str) -> None:
     context.log.warning(problem)
     context.add_output_metadata({"problem": problem})
+
+
+def _model_cards(gate: Gate, dataset: str) -> dict[str, Any]:
+    from dp_gate.reporting import write_report
+
+    metadata: dict[str, Any] = {}
+    segments, missing = gate.policy.datasets[dataset].segments, set()
+    for name, model in gate.policy.models_of(dataset).items():
+        for segment in segments.values if segments and model.per_segment else [None]:
+            report = write_report(gate, name, segment=segment)
+            title = name if segment is None else f"{name} for {segment}"
+            metadata[f"Report on {title}"] = dg.MetadataValue.md(report.markdown())
+            metadata[f"Report file of {title}"] = dg.MetadataValue.path(report.paths["html"])
+            missing.update(report.missing)
+    return metadata | ({"missing_from_policy": ", ".join(sorted(missing))} if missing else {})

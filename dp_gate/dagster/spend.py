@@ -4,10 +4,14 @@ import math
 from datetime import date
 from typing import Any
 
+import dagster as dg
+
 from dp_gate.dagster import names
 from dp_gate.errors import InputError, NotAppliedError
 from dp_gate.figures import round_up
 from dp_gate.gate import Gate
+from dp_gate.ledger.state import Books
+from dp_gate.policy import Policy
 
 
 def plotted(epsilon: float, budget_used: float, releases: int) -> dict[str, Any]:
@@ -19,29 +23,28 @@ def plotted(epsilon: float, budget_used: float, releases: int) -> dict[str, Any]
 
 
 def ledger_metadata(gate: Gate, dataset: str, day: date) -> dict[str, Any]:
-    """The live spend. A backfill leaves an earlier partition the figures of its own time."""
-    status = gate.status()[dataset]
-    if status.latest_day is None or day >= status.latest_day:
-        figures = plotted(status.epsilon, status.budget_used, status.worst.releases)
-        figures |= _outlook(gate, dataset)
+    """The live spend. A backfill leaves an earlier partition the numbers of its own time."""
+    from dp_gate.reporting import charts
+
+    with gate.ledger.read() as snapshot:
+        state, head = snapshot.state.dataset(dataset), str(snapshot.head)
+    now, numbers = state.reading(), {}
+    if state.latest_day is None or day >= state.latest_day:
+        numbers = plotted(now.epsilon, now.budget_used, now.releases)
+        numbers |= _outlook(snapshot.books, gate.policy, dataset)
     else:
         history = gate.history(dataset)
-        earlier = history[history["day"] <= day].tail(1).to_dict("records")
-        figures = {}
-        for last in earlier:
-            figures = plotted(last["epsilon"], last["budget_used"], int(last["releases"]))
-    text = {"spend_now": str(status.worst)}
-    if status.warnings:
-        text["warnings"] = "; ".join(status.warnings)
-    return text | figures | {names.HEAD: gate.head()}
+        for last in history[history["day"] <= day].tail(1).to_dict("records"):
+            numbers = plotted(last["epsilon"], last["budget_used"], int(last["releases"]))
+    drawn = {title: dg.MetadataValue.md(text) for title, text in charts(gate, dataset).items()}
+    return {"spend_now": str(now)} | numbers | drawn | {names.HEAD: head}
 
 
-def _outlook(gate: Gate, dataset: str) -> dict[str, Any]:
+def _outlook(books: Books, policy: Policy, dataset: str) -> dict[str, Any]:
     from dp_gate.planning import forecast
 
     try:
-        with gate.ledger.read() as snapshot:
-            ahead = forecast(snapshot.books, gate.policy, dataset, days=0)
+        ahead = forecast(books, policy, dataset, days=0)
     except (InputError, NotAppliedError) as error:
         return {"forecast": f"None: {error}"}
     if ahead.headroom_days is None:

@@ -1,0 +1,46 @@
+"""The model and its retrain. This module loads torch, so import it inside the step."""
+
+import pandas as pd
+import torch
+from torch import Tensor, nn
+
+from dp_gate import Grant, statistics, training
+from example_pipeline.features import WIDTH, Floats, encode
+
+
+class LateArrival(nn.Module):
+    """Logistic regression."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.linear = nn.Linear(WIDTH, 1)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        logits: Tensor = self.linear(inputs)
+        return logits.squeeze(-1)
+
+    @torch.no_grad()
+    def predict(self, rows: pd.DataFrame) -> Floats:
+        """Each flight's chance of arriving late."""
+        return torch.sigmoid(self(torch.from_numpy(encode(rows)[0]))).numpy()
+
+
+def per_row_loss(logits: Tensor, late: Tensor) -> Tensor:
+    return nn.functional.binary_cross_entropy_with_logits(logits, late, reduction="none")
+
+
+def retrain(grant: Grant, *, warm_start: bool = True) -> LateArrival:
+    """Train and evaluate. The grant is charged for both, as the policy lists both."""
+    # Small steps average the noise of many days. A cold start needs larger ones to get anywhere.
+    rate = 0.2 if warm_start and grant.previous() else 1.0
+    model = training.fit(
+        grant,
+        LateArrival(),
+        features=encode,
+        loss=per_row_loss,
+        optimizer=lambda parameters: torch.optim.SGD(parameters, lr=rate),
+        warm_start=warm_start,
+        progress=False,
+    )
+    statistics.evaluate(grant, predict=model.predict, label="late")
+    return model
