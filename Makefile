@@ -6,7 +6,7 @@ TORCH := torch==2.13.0
 
 export DAGSTER_DISABLE_TELEMETRY := 1
 
-.PHONY: demo ui test integration lint
+.PHONY: demo ui test integration lint package
 
 demo: $(VENV)/.example  ## Replay six weeks of a gated daily retrain through Dagster
 	$(BIN)/python -m example_pipeline.demo
@@ -25,6 +25,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+package:  ## Install the wheel outside the checkout, and follow the tutorial there
+	PYTHON=$(PYTHON) TORCH=$(TORCH) .ci/package
 
 $(VENV)/.example $(VENV)/.dev: $(VENV)/.%: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
