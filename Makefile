@@ -5,6 +5,8 @@ BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 
 export DAGSTER_DISABLE_TELEMETRY := 1
+# The models here are tiny, and on busy cores a second torch thread only waits for the first.
+export OMP_NUM_THREADS := 1
 
 .PHONY: demo ui test integration lint package
 

@@ -87,13 +87,14 @@ class ModelStore:
         """The last receipt written in each folder, as a witness of how far the ledger had come."""
         folders = [self.root / name for name in self.root.names()]
         for folder in folders:
-            names = folder.names()
-            folders += [folder / name for name in names if name.startswith("segment=")]
-            matches = [match for name in names if (match := _PUBLISHED.fullmatch(name))]
-            if matches:
-                newest = max(matches, key=lambda match: int(match[2]))[0]
+            # Searched as one text: every decision does this, and a folder holds years of files.
+            listing = "\n" + "\n".join(folder.names())
+            folders += [folder / name for name in re.findall(r"\n(segment=.*)", listing)]
+            if numbers := re.findall(r"_r(\d+)\.safetensors\.receipt\.json$", listing, re.M):
+                ending = f"_r{max(map(int, numbers))}.safetensors"
+                start = listing.partition(ending + RECEIPT_SUFFIX)[0].rpartition("\n")[2]
                 with suppress(InputError):
-                    yield read_receipt(folder / newest.removesuffix(RECEIPT_SUFFIX))
+                    yield read_receipt(folder / (start + ending))
 
     @contextmanager
     def staged(
