@@ -1,6 +1,7 @@
 """Write a verdict into the ledger, with its alerts, in the transaction that reached it."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from dp_gate.gate.cut import bind
 from dp_gate.gate.decide import Verdict
@@ -10,6 +11,7 @@ from dp_gate.ledger.entries import Refusal, Release
 from dp_gate.policy import Policy
 from dp_gate.policy.models import TRAINING
 from dp_gate.retention import evidence
+from dp_gate.retention.reset import alert_overdue
 
 
 def commit(
@@ -38,7 +40,7 @@ def commit(
             context=dict(context),
         )
         seq = transaction.append(refusal, token=token).seq
-        _alert(transaction, request, decision, seq, context)
+        _alert(transaction, policy, request, decision, seq, context)
         return decision
     bills = verdict.quote.bills
     for bill in bills:
@@ -62,43 +64,76 @@ def commit(
     )
     seq = transaction.append(release, token=token).seq
     decision = decision.model_copy(update={"release": seq})
-    _alert(transaction, request, decision, seq, context)
+    _alert(transaction, policy, request, decision, seq, context)
     return decision
 
 
 def _alert(
     transaction: Transaction,
+    policy: Policy,
     request: Request,
     decision: Decision,
     seq: int,
     context: Mapping[str, str],
 ) -> None:
+    """An incident is one cause on one dataset, however many models and segments it stops."""
     outbox, known = transaction.outbox, transaction.state.in_force()
-    subject = f"{request.model}/{request.segment or ''}/"
-    runs = [
-        known[n].last_runs.get(request.segment or "", {}) for n in decision.datasets if n in known
-    ]
-    backfill = any(request.day < last.get(request.model, request.day) for last in runs)
-    details = {
-        "datasets": list(decision.datasets),
+    names = list(decision.datasets)
+    latest = [known[n].last_runs.get(request.segment or "", {}) for n in names if n in known]
+    backfill = any(request.day < last.get(request.model, request.day) for last in latest)
+    run = {
         "model": request.model,
-        "day": request.day,
-        "entry": seq,
-        "backfill": backfill,
+        "segment": request.segment,
+        "day": request.day.isoformat(),
         "retrain": request.mechanisms is None,
-        "decision": decision,
-        "context": context,
+        "side": backfill or request.mechanisms is not None,
+        "at": transaction.now,
     }
-    if not decision.admitted:
+    # The decision's message stays out: it has exact counts, and pages go to outside services.
+    details = {
+        "datasets": names,
+        "run": run,
+        "entry": seq,
+        "run_url": context.get("run_url"),
+        "reason": decision.reason or decision.would_refuse,
+        "shortfall": decision.shortfall,
+        "remedies": decision.remedies,
+        "violations": sorted(decision.violations),
+    }
+    opened = []
+    if details["reason"] == "expiry_unconfirmed":
+        facts = {"run_url": details["run_url"], "entry": seq}
+        facts |= {} if decision.admitted else {"run": run}
+        for name in names:
+            alert_overdue(transaction, name, policy.datasets[name], request.day, facts)
+    elif reason := details["reason"]:
+        where, short = "+".join(names), decision.shortfall
+        if reason == "over_budget" and short is not None:
+            where = short.dataset + (f"/{request.model}" if short.limit == "share" else "")
+        opened.append(("would_block" if decision.admitted else "blocked", f"{where}/{reason}"))
+    if decision.admitted and decision.violations and details["reason"] != "bad_rows":
+        opened.append(("bad_rows", "+".join(names)))
+    for kind, cause in opened:
         # An open incident about a backfill must not swallow the page for today's retrain.
-        scope = "/side" if backfill or request.mechanisms is not None else ""
-        outbox.fire(f"blocked/{subject}{decision.reason}{scope}", "blocked", details)
-        return
-    for alert in outbox.unresolved(f"blocked/{subject}"):
-        as_recent = request.day.isoformat() >= alert.details["day"]
-        if as_recent and (request.mechanisms is None or not alert.details["retrain"]):
-            outbox.resolve(alert.incident)
-    if decision.violations:
-        outbox.fire(f"bad_rows/{subject}", "bad_rows", details)
-    elif request.rows != "unseen" and not backfill:
-        outbox.resolve(f"bad_rows/{subject}")
+        incident = f"{kind}/{cause}" + ("/side" if run["side"] else "")
+        runs = outbox.open_details(incident).get("runs", {})
+        key = f"{request.model}/{request.segment or ''}/{request.day if run['side'] else ''}"
+        if runs.get(key, run)["day"] <= run["day"]:
+            outbox.fire(incident, kind, details | {"runs": runs | {key: run}})
+
+    passed = {
+        "blocked": decision.admitted,
+        "would_block": decision.admitted and decision.would_refuse is None,
+        "bad_rows": decision.admitted and not decision.violations and request.rows != "unseen",
+    }
+    for alert in outbox.unresolved():
+        if passed.get(alert.kind):
+            runs = alert.details["runs"]
+            outbox.keep_runs(alert, {k: old for k, old in runs.items() if not _replaces(run, old)})
+
+
+def _replaces(new: Mapping[str, Any], old: Mapping[str, Any]) -> bool:
+    """Whether a run that went well shows that the trouble with an earlier one is over."""
+    if any(new[key] != old[key] for key in ("model", "segment", "retrain")):
+        return False
+    return bool(new["day"] == old["day"] if old["side"] else new["day"] >= old["day"])

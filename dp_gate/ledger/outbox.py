@@ -36,6 +36,11 @@ class Outbox:
         found = self.alerts(outbox.c.resolved_at.is_(None))
         return [alert for alert in found if alert.incident.startswith(prefix)]
 
+    def open_details(self, incident: str) -> dict[str, Any]:
+        """The details of ``incident``; empty unless it is open."""
+        found = self.alerts(outbox.c.incident == incident, outbox.c.resolved_at.is_(None))
+        return found[0].details if found else {}
+
     def fire(self, incident: str, kind: str, details: Mapping[str, Any]) -> None:
         """Open ``incident``. If it is open already, only bring its details up to date."""
         text = json.dumps(jsonable(details))
@@ -48,8 +53,21 @@ class Outbox:
             )
         )
 
-    def resolve(self, incident: str) -> None:
+    def resolve(self, incident: str, without_recovery: str | None = None) -> None:
+        """End ``incident``, if it is open. Say why where its cause has not simply gone."""
+        if without_recovery and (details := self.open_details(incident)):
+            text = json.dumps(details | {"closed": without_recovery})
+            self._connection.execute(self._update(incident).values(details=text))
         self._connection.execute(self._update(incident).values(resolved_at=self._now))
+
+    def keep_runs(
+        self, alert: Alert, runs: Mapping[str, Any], without_recovery: str | None = None
+    ) -> None:
+        """Narrow an incident that several runs share to ``runs``. It ends with the last one."""
+        if not runs:
+            self.resolve(alert.incident, without_recovery)
+        elif runs != alert.details["runs"]:
+            self.fire(alert.incident, alert.kind, alert.details | {"runs": runs})
 
     def _update(self, incident: str) -> sa.Update:
         return outbox.update().where(outbox.c.incident == incident, outbox.c.resolved_at.is_(None))

@@ -1,7 +1,44 @@
 """Where alerts go."""
 
-from dp_gate.policy.fields import Table
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from dp_gate.policy.fields import Days, FromEnv, Name, PositiveDays, Setting, Table
+
+Severity = Literal["critical", "warning", "info"]
+Kind = Literal[
+    "blocked",
+    "would_block",
+    "will_block",
+    "expiry_overdue",
+    "bad_rows",
+    "stale",
+    "override",
+    "audit_failed",
+    "ledger_unusable",
+    "policy_invalid",
+]
+
+SEVERITIES: tuple[Severity, ...] = ("critical", "warning", "info")
+
+
+def _secret(value: Any) -> Any:
+    if isinstance(value, str):
+        raise ValueError('is a secret, so it must come from the environment: { env = "NAME" }')
+    return value
+
+
+class Channel(Table):
+    url: Annotated[FromEnv, BeforeValidator(_secret)]
+    severities: Annotated[list[Severity], Field(min_length=1)] = Field(
+        default_factory=lambda: list(SEVERITIES)
+    )
 
 
 class Alerts(Table):
-    pass
+    channels: dict[Name, Channel] = Field(default_factory=dict)
+    severity: dict[Kind, Severity] = Field(default_factory=dict)
+    warn_days: Days = 14
+    late_days: PositiveDays = 1
+    outage_file: Setting = "dp-gate-outages.db"

@@ -1,7 +1,9 @@
 """Retire the cohorts whose expiry is confirmed. Nothing else takes spend out of the live total."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import date
+from typing import Any
 
 from dp_gate import days
 from dp_gate.accounting.budget import Reading
@@ -63,7 +65,7 @@ def reset(ledger: Ledger, name: str, day: date) -> Expiry:
             holds=holds,
             spend=state.reading(),
         )
-        _alert(transaction, state, outcome)
+        _alert(transaction, state, dataset, outcome)
         return outcome
 
 
@@ -88,16 +90,47 @@ def _retire(
     )
 
 
-def _alert(transaction: Transaction, state: DatasetState, outcome: Expiry) -> None:
+def _alert(
+    transaction: Transaction, state: DatasetState, dataset: Dataset, outcome: Expiry
+) -> None:
+    # A purge that lags within grace_days is the plan, and a running release ends by itself.
+    overdue = evidence.overdue(state, dataset, outcome.day)
+    if any(h.cause != "running" and days.overlap(h.cohorts, overdue) for h in outcome.holds):
+        alert_overdue(transaction, state.name, dataset, outcome.day, {})
+        return
+    # A backfill of an earlier day says nothing of the cohorts that are held up today.
     incident = f"expiry_overdue/{state.id}"
-    if any(hold.cause != "running" for hold in outcome.holds):
-        details = {"datasets": [state.name], "day": outcome.day, "expiry": outcome}
-        transaction.outbox.fire(incident, "expiry_overdue", details)
-    elif not outcome.remaining:
-        # A backfill of an earlier day says nothing of the cohorts that are held up today.
-        for alert in transaction.outbox.unresolved(incident):
-            if alert.incident == incident and all(
-                days.holds(state.retired, date.fromisoformat(day))
-                for day in alert.details["expiry"]["remaining"]
-            ):
-                transaction.outbox.resolve(incident)
+    since = transaction.outbox.open_details(incident).get("day")
+    if since and not evidence.overdue(state, dataset, date.fromisoformat(since)):
+        transaction.outbox.resolve(incident)
+
+
+def alert_overdue(
+    transaction: Transaction, name: str, dataset: Dataset, day: date, facts: Mapping[str, Any]
+) -> None:
+    """One incident for a stuck expiry, which the retrains that it stops add their ``facts`` to."""
+    state = transaction.state.dataset(name)
+    incident = f"expiry_overdue/{state.id}"
+    earlier = transaction.outbox.open_details(incident)
+    overdue = evidence.overdue(state, dataset, day)
+    if not overdue or earlier.get("day", "") > day.isoformat():
+        return
+    holds = evidence.holds(
+        transaction.state,
+        name,
+        dataset,
+        overdue,
+        running=transaction.running(),
+        now=transaction.now,
+    )
+    details = {
+        "datasets": [name],
+        "day": day,
+        "cohorts": days.describe(overdue),
+        # Why a source could not be read may tell of its rows, so that stays in the ledger.
+        "holds": [
+            f"the scan of {hold.source} is no evidence" if hold.cause == "unreadable" else hold.text
+            for hold in holds
+        ],
+    }
+    transaction.outbox.fire(incident, "expiry_overdue", {**earlier, **details, **facts})
