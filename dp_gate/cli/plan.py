@@ -142,7 +142,8 @@ def plan(
     if start.datasets[name].order:
         free = solver.with_dataset(start, name, order=None)
         unordered = values(solver.solve(free, name, unknown, chosen))
-    current = solver.use(start, name, capped=capped) if file or key in given else None
+    whole = file or key in given or unknown == "cadence"
+    current = solver.use(start, name, capped=capped) if whole else None
     use = solved and solver.use(solved, name, capped=capped)
     choices = []
     if units or until or period or start.datasets[name].unit:

@@ -132,8 +132,9 @@ def forecast(
 
 
 def _next_run(tracks: list[Track], latest: date) -> date:
-    begun = [track for track in tracks if track.last] or tracks
-    return min((track.next_run(latest) for track in begun), default=latest)
+    """A model that has never run joins the others after their latest day."""
+    joins = shift(latest, 1) if any(track.last for track in tracks) else latest
+    return min((t.next_run(latest if t.last else joins) for t in tracks), default=latest)
 
 
 def _missed_runs(track: Track, start: date, day: date) -> bool:
