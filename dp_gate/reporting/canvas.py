@@ -13,10 +13,7 @@ from itertools import count
 from dp_gate.days import Window
 from dp_gate.reporting.render import render
 
-NARROW = 440
-"""The width of Dagster's dialog."""
-
-_LETTER = 7.6  # the mean width of a character in the widest common fonts
+_LETTER = 7.4  # the mean width of a character in the widest common fonts
 _LONGEST_LABEL = 24
 
 Point = tuple[float, float]
@@ -56,7 +53,7 @@ class Canvas:
         for value, label in ticks:
             self.line([(self.left, self.y(value)), (self.right, self.y(value))], "grid")
             self.text(self.left - 6, self.y(value) + 4, label, "end")
-        for day, label in _day_ticks(self.span, (self.right - self.left) // 72):
+        for day, label in _day_ticks(self.span, (self.right - self.left) // 64):
             x = self.middle(day)
             self.line([(x, self.lower), (x, self.lower + 4)], "axis")
             self.text(min(x, self.width - len(label) * _LETTER / 2), self.lower + 19, label)
@@ -102,8 +99,8 @@ class Canvas:
     def finish(self, description: str) -> "Drawing":
         x, y = 8.0, self.lower + 42.0
         for mark, style, label in self._keys:
-            size = 36 + len(label) * _LETTER * 0.92
-            if x + size > self.width + 8:
+            size = 38 + len(label) * _LETTER
+            if x + size > self.width + 12:
                 x, y = 8, y + 20
             if mark == "line":
                 self.line([(x, y - 4), (x + 18, y - 4)], style)

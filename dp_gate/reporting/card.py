@@ -120,7 +120,6 @@ class Evidence(Facts):
     source: str
     entry: int
     day: date
-    expiry: Literal["deleted", "excluded"]
 
 
 class ResetRecord(Facts):
@@ -180,7 +179,7 @@ class DatasetCard(Facts):
     name: str
     mode: Literal["enforce", "observe"]
     retention_days: int
-    expiry: dict[str, Literal["deleted", "excluded"]]
+    expiry: Literal["deleted", "excluded"]
     unit: Unit
     total: Total
     live: Total
@@ -242,21 +241,37 @@ class Since(Facts):
 
 
 class Attack(Facts):
-    """`advantage` is the low end of its interval, the estimate, and the high end."""
+    """`advantage` is the low end of its interval, the estimate, and the high end.
+
+    The claim is the tight ε of the `releases` that the adversary saw, at the audit's δ.
+    """
 
     access: str
     advantage: list[float]
     epsilon_lower: Figure
+    claimed_epsilon: Figure
+    releases: int
     informative: bool
 
 
 class Audit(Facts):
     at: datetime
     informative: bool
-    claimed_epsilon: Figure
     delta: float
     confidence: float
     attacks: list[Attack]
+    summary: str
+
+    @property
+    def contradictions(self) -> list[Attack]:
+        return [attack for attack in self.attacks if attack.epsilon_lower > attack.claimed_epsilon]
+
+
+class OtherAudit(Facts):
+    """The latest test of a tenant-wide property, or of a group of records."""
+
+    topic: Literal["cohort_audit", "group_audit"]
+    at: datetime
     summary: str
 
 
@@ -315,6 +330,7 @@ class Card(Facts):
     withdrawn: list[Withdrawal]
     exposure: Exposure | None
     audit: Audit | None
+    other_audits: list[OtherAudit]
     planned_trials: int
     limits: list[str]
     method: Method

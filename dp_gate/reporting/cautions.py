@@ -1,5 +1,6 @@
 """What a reader must know before trusting a figure: the promise's limits, and its breaches."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
@@ -27,8 +28,12 @@ MARKS: Mapping[Mark, tuple[str, str]] = {
 }
 
 
+def at_least(epsilon: float) -> str:
+    return round_down(epsilon) if math.isfinite(epsilon) else "∞"
+
+
 def limits(datasets: list[DatasetCard]) -> list[str]:
-    excluded = any(_keeps_history(dataset) for dataset in datasets)
+    excluded = any(dataset.expiry == "excluded" for dataset in datasets)
     gone = "A row that has expired or been erased" if excluded else "A deleted row"
     found = [
         "Facts about a tenant, a group or the population are outside the guarantee. The model is "
@@ -80,15 +85,14 @@ def warnings(card: Card) -> Iterator[str]:
         if ancestors := sorted(withdrawn.intersection(release.lineage)):
             listed = ", ".join(map(str, ancestors))
             yield f"This model was warm-started from a withdrawn one (release {listed})."
-    if audit := card.audit:
-        lower = max((attack.epsilon_lower for attack in audit.attacks), default=0)
-        if lower > audit.claimed_epsilon:
-            shown = round_down(lower) if lower < 1e12 else round_up(lower)
-            yield (
-                f"The audit contradicts the claim: it found ε of at least {shown} where "
-                f"{round_up(audit.claimed_epsilon)} was claimed (δ {delta_text(audit.delta)}). "
-                "Do not rely on this report's figures until that is explained."
-            )
+    if (audit := card.audit) and audit.contradictions:
+        attack = max(audit.contradictions, key=lambda a: a.epsilon_lower - a.claimed_epsilon)
+        yield (
+            "The audit contradicts the claim: it found ε of at least "
+            f"{at_least(attack.epsilon_lower)} where {round_up(attack.claimed_epsilon)} was "
+            f"claimed (δ {delta_text(audit.delta)}, {counted(attack.releases, 'release')}). "
+            "Do not rely on this report's figures until that is explained."
+        )
     if card.previous_report and card.previous_report.changed:
         yield "The accounting has changed since the previous report; see Method."
 
@@ -118,8 +122,3 @@ def _of_dataset(dataset: DatasetCard) -> Iterator[str]:
             f"The figure for {name} covers one unit's {dataset.unit.period} only. The total of "
             "someone who stays grows with every period."
         )
-
-
-def _keeps_history(dataset: DatasetCard) -> bool:
-    seen = (evidence.expiry for reset in dataset.resets for evidence in reset.evidence)
-    return "excluded" in dataset.expiry.values() or "excluded" in seen

@@ -11,6 +11,7 @@ from dp_gate.accounting.composition import NEGLIGIBLE
 from dp_gate.accounting.mechanisms import describe
 from dp_gate.days import Window
 from dp_gate.ledger import Ledger
+from dp_gate.ledger.entries import Entry, Reset
 from dp_gate.ledger.state import Books, DatasetState, each_spend
 from dp_gate.ledger.tight import schedules
 from dp_gate.policy.datasets import Statement
@@ -57,12 +58,16 @@ def dataset_card(
 
     records = policy.unit.units_per_window if policy.unit else policy.records
     erasures = [entry.at for entry in view.erasures if entry.body.dataset == state.id]
+    resets = [entry for entry in view.resets if entry.body.dataset == state.id]
+    # While one source keeps its history, no record is known to be deleted.
+    kinds = [view.scans[seq].expiry for entry in resets for seq in entry.body.evidence.values()]
+    kinds += [source.expiry for source in policy.sources.values()]
     return card.DatasetCard.model_validate(
         {
             "name": state.name,
             "mode": policy.mode,
             "retention_days": policy.retention_days,
-            "expiry": {name: source.expiry for name, source in policy.sources.items()},
+            "expiry": "excluded" if "excluded" in kinds else "deleted",
             "unit": totals.unit(policy, totals.total(live + retired, policy), state.latest_day),
             "total": total,
             "live": totals.total(live, policy),
@@ -82,7 +87,7 @@ def dataset_card(
             "groups": groups,
             "live_releases": sum(state.live_releases.values()),
             "attempts": _attempts(view, state.id, attempts),
-            "resets": list(_resets(view, state.id)),
+            "resets": [_reset(view, entry) for entry in resets],
             "overrides": [
                 {"entry": e.seq, "at": e.at}
                 | _fields(e.body, "cohorts epsilon delta reason approver")
@@ -140,7 +145,7 @@ def _attempts(view: View, dataset_id: str, attempts: list[Attempt]) -> list[card
         trainings = [(a.body.day, a.body.segment) for a in charged if a.trains]
         names = (n for a in charged if a.body.rows != "imported" for n in a.body.mechanisms)
         results = (pair for a in charged if a.end for pair in a.end.body.results.items())
-        evaluations = {name for name, result in results if result.get("kind") == "evaluation"}
+        evaluations = {"evaluation", *(n for n, r in results if r.get("kind") == "evaluation")}
         noisy = Counter(name for name in names if name != TRAINING)
         found.append(
             card.Attempts(
@@ -156,15 +161,14 @@ def _attempts(view: View, dataset_id: str, attempts: list[Attempt]) -> list[card
     return found
 
 
-def _resets(view: View, dataset_id: str) -> Iterator[card.ResetRecord]:
-    for entry in (found for found in view.resets if found.body.dataset == dataset_id):
-        evidence = [
-            card.Evidence(entry=seq, **_fields(view.scans[seq], "source day expiry"))
-            for seq in entry.body.evidence.values()
-        ]
-        yield card.ResetRecord(
-            entry=entry.seq, day=entry.body.day, cohorts=entry.body.cohorts, evidence=evidence
-        )
+def _reset(view: View, entry: Entry[Reset]) -> card.ResetRecord:
+    evidence = [
+        card.Evidence(source=source, entry=seq, day=view.scans[seq].day)
+        for source, seq in entry.body.evidence.items()
+    ]
+    return card.ResetRecord(
+        entry=entry.seq, day=entry.body.day, cohorts=entry.body.cohorts, evidence=evidence
+    )
 
 
 def _marked(attempts: list[Attempt]) -> Iterator[dict[str, Any]]:

@@ -8,6 +8,7 @@ from dp_gate.errors import InputError
 from dp_gate.gate import Gate
 from dp_gate.gate.lineage import WITHDRAWAL
 from dp_gate.ledger import in_force
+from dp_gate.ledger.entries import Entry, Note
 from dp_gate.ledger.state import DatasetState
 from dp_gate.policy import Model, Policy
 from dp_gate.policy.policy import named
@@ -16,7 +17,6 @@ from dp_gate.reporting.dataset_card import carried, dataset_card, since
 from dp_gate.reporting.private import private_facts
 from dp_gate.reporting.view import View, read_view
 
-AUDIT = "audit"
 _REQUIRED = ("fact_at_risk", "adversary")
 
 
@@ -81,6 +81,7 @@ def gather(
         withdrawn=list(_withdrawn(view, model, segment)),
         exposure=_exposure(settings),
         audit=_audit(view, model),
+        other_audits=list(_other_audits(view, model)),
         planned_trials=settings.trials if settings else 0,
         limits=cautions.limits(datasets),
         method=method,
@@ -167,14 +168,28 @@ def _exposure(settings: Model | None) -> card.Exposure | None:
     )
 
 
+def _latest(view: View, model: str, topic: str) -> Entry[Note] | None:
+    notes = (n for n in reversed(view.notes) if n.body.topic == topic and n.seq <= view.last.seq)
+    return next((note for note in notes if note.body.data["model"] == model), None)
+
+
 def _audit(view: View, model: str) -> card.Audit | None:
-    for note in reversed(view.notes):
-        data = note.body.data
-        if note.body.topic == AUDIT and data["model"] == model and note.seq <= view.last.seq:
-            attacks = [{key: a[key] for key in card.Attack.model_fields} for a in data["attacks"]]
-            known = {key: data[key] for key in card.Audit.model_fields.keys() & data.keys()}
-            return card.Audit.model_validate(known | {"at": note.at, "attacks": attacks})
-    return None
+    note = _latest(view, model, "audit")
+    if note is None:
+        return None
+    data = note.body.data
+    attacks = (
+        {"claimed_epsilon": data["claimed_epsilon"], "releases": 1} | a for a in data["attacks"]
+    )
+    known = [{key: attack[key] for key in card.Attack.model_fields} for attack in attacks]
+    data = data | {"at": note.at, "attacks": known}
+    return card.Audit.model_validate({key: data[key] for key in card.Audit.model_fields})
+
+
+def _other_audits(view: View, model: str) -> Iterator[card.OtherAudit]:
+    for topic in ("cohort_audit", "group_audit"):
+        if note := _latest(view, model, topic):
+            yield card.OtherAudit(topic=topic, at=note.at, summary=note.body.data["summary"])
 
 
 def _method(datasets: list[card.DatasetCard]) -> card.Method:

@@ -3,7 +3,7 @@
 import base64
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 
 from dp_gate import days
 from dp_gate.accounting.composition import VALIDITY
@@ -13,6 +13,7 @@ from dp_gate.ledger import Snapshot, in_force
 from dp_gate.ledger.state import DatasetState, each_spend
 from dp_gate.ledger.status import DatasetStatus
 from dp_gate.planning import Forecast
+from dp_gate.policy import Policy
 from dp_gate.reporting import cautions, phrases, plots, totals
 from dp_gate.reporting.card import Total
 from dp_gate.reporting.document import Table, Tone
@@ -20,8 +21,9 @@ from dp_gate.reporting.render import markdown_text, render
 from dp_gate.reporting.story import Story
 from dp_gate.reporting.timeline import Block, Timeline, outlook, per_refresh, read_timeline
 
-_WIDE = 1080
-_RECENT_BLOCKS = 8
+_DIALOG = 440  # the width at which Dagster shows Markdown metadata
+_LAYOUTS = {"wide": (1086, 520), "narrow": (340, 340)}
+_RECENT_BLOCKS = 6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,8 +51,7 @@ class _Panel:
     about: str
     warnings: list[str]
     tiles: list[_Tile]
-    wide: plots.Chart
-    charts: list[plots.Chart]
+    charts: dict[str, list[plots.Chart]]
     tables: dict[str, Table]
 
 
@@ -61,11 +62,7 @@ def charts(gate: Gate, dataset: str) -> dict[str, str]:
     timeline = found.timeline
     ahead = outlook(snapshot.books, gate.policy, dataset)
     alone = per_refresh(gate.ledger, timeline, cache=True)
-    drawn = (
-        plots.composed(timeline, ahead, alone),
-        plots.cohorts(timeline),
-        plots.releases(timeline),
-    )
+    drawn = plots.draw(timeline, ahead, alone, first_width=_DIALOG, width=_DIALOG)
     return {chart.title: _markdown(chart, found.warnings) for chart in drawn}
 
 
@@ -117,7 +114,7 @@ def _panel(gate: Gate, ledger: Snapshot, found: _Found, status: DatasetStatus) -
     ahead = outlook(ledger.books, gate.policy, timeline.name)
     alone = per_refresh(gate.ledger, timeline, cache=False)
     state, tone = phrases.verdict(found.live, observing=timeline.policy.mode == "observe")
-    standing = _standing(timeline)
+    standing = _standing(timeline, gate.policy)
     if standing:
         state, tone = "Blocked" if tone == "good" else f"Blocked; {state.lower()}", "bad"
     elif tone == "good" and ahead and ahead.first_block:
@@ -130,34 +127,37 @@ def _panel(gate: Gate, ledger: Snapshot, found: _Found, status: DatasetStatus) -
         tone=tone,
         about=f"{latest}{counted(status.releases, 'release')} on live cohorts, "
         f"{status.releases_ever:,} ever; {counted(status.resets, 'reset')}.{retired}",
-        warnings=[f"{_who(b)} was refused for {b.day}: {b.reason}." for b in standing]
+        warnings=[
+            f"{_who(b)} was refused for {b.day} ({b.reason}); dp-gate explain says why."
+            for b in standing
+        ]
         + found.warnings,
         tiles=[*_spend_tiles(found.live, status), _headroom(ahead, standing)],
-        wide=plots.composed(timeline, ahead, alone, _WIDE),
-        charts=[
-            plots.composed(timeline, ahead, alone),
-            plots.cohorts(timeline),
-            plots.releases(timeline),
-        ],
+        charts={
+            layout: plots.draw(timeline, ahead, alone, first_width=first, width=width)
+            for layout, (first, width) in _LAYOUTS.items()
+        },
         tables=dict(_tables(found)),
     )
 
 
-def _standing(timeline: Timeline) -> list[Block]:
-    """The latest refusal of each model that has had no retrain since, backfills aside."""
-    ran = [attempt for _, attempt in timeline.releases if attempt.trains]
+def _standing(timeline: Timeline, policy: Policy) -> list[Block]:
+    """Each model's refusal for its latest scheduled run, unless a retrain has made it good."""
+    retrains = sorted((a.body for _, a in timeline.releases if a.trains), key=lambda r: r.day)
+    ran = {(release.model, release.segment): release.day for release in retrains}
     refusals = (block for _, block in timeline.blocks if block.refused)
     latest = {(b.model, b.segment): b for b in sorted(refusals, key=lambda b: (b.day, b.entry))}
     return [
         block
         for key, block in latest.items()
-        if not any((a.body.model, a.body.segment) == key and a.body.day >= block.day for a in ran)
+        if block.model in policy.models and ran.get(key, date.min) < block.day
+        if (timeline.latest - block.day).days <= policy.models[block.model].every_days
     ]
 
 
 def _spend_tiles(live: Total, status: DatasetStatus) -> Iterator[_Tile]:
     delta = f"δ {delta_text(live.delta)}"
-    note = f"by the worst live cohort, of ε {live.budget_epsilon:g} ({delta})"
+    note = f"by the worst live cohort, of a budget of ε {live.budget_epsilon:g}"
     yield _Tile("Budget used", percent(live.budget_used), note, min(live.budget_used, 1))
     if live.order is None or "seeded_noise" in live.outside_promise:
         yield _Tile("Composed ε", phrases.headline(live), "")
@@ -197,7 +197,7 @@ def _tables(found: _Found) -> Iterator[tuple[str, Table]]:
     ]
     if rows:
         recent = [row for _, row in sorted(rows, reverse=True)[:_RECENT_BLOCKS]]
-        yield "Latest blocks", Table(["days", "model", "reason", "last entry"], recent)
+        yield "Latest blocks", Table(["days", "model", "reason", "entry"], recent)
 
 
 def _last_entry(blocks: list[Block], window: days.Window) -> int:

@@ -14,7 +14,7 @@ from dp_gate.days import Window, shift
 from dp_gate.figures import counted, delta_text, percent
 from dp_gate.ledger.status import CohortStatus
 from dp_gate.planning import Forecast
-from dp_gate.reporting.canvas import NARROW, Canvas, Drawing, Point, round_ticks
+from dp_gate.reporting.canvas import Canvas, Drawing, Point, round_ticks
 from dp_gate.reporting.timeline import Timeline
 
 T = TypeVar("T")
@@ -35,11 +35,24 @@ class Chart:
     drawing: Drawing
 
 
-def composed(
+def draw(
     timeline: Timeline,
     ahead: Forecast | None,
     alone: list[tuple[date, float]],
-    width: int = NARROW,
+    *,
+    first_width: int,
+    width: int,
+) -> list[Chart]:
+    """``alone`` is the per-refresh ε by day."""
+    first = _composed(timeline, ahead, alone, first_width)
+    return [first, _cohorts(timeline, width), _releases(timeline, width)]
+
+
+def _composed(
+    timeline: Timeline,
+    ahead: Forecast | None,
+    alone: list[tuple[date, float]],
+    width: int,
 ) -> Chart:
     past = list(timeline.readings.items())
     coming = _coming(timeline, ahead)
@@ -83,10 +96,10 @@ def composed(
     return Chart(COMPOSED, caption, canvas.finish(f"{COMPOSED}. {caption}"))
 
 
-def cohorts(timeline: Timeline) -> Chart:
+def _cohorts(timeline: Timeline, width: int) -> Chart:
     shown, span = _shown(timeline)
     finite = [cohort.budget_used for cohort in shown if math.isfinite(cohort.budget_used)]
-    canvas = Canvas(span, 1.1 * max([1.0, *finite]), width=NARROW, left=52)
+    canvas = Canvas(span, 1.1 * max([1.0, *finite]), width=width, left=52)
     _shade_retired(canvas, timeline, shown)
     canvas.axes((value, f"{value * 100:g}%") for value in round_ticks(canvas.top))
     styles = _styles(timeline) | {LOST: ("lost entries", "lost"), _OWN_DELTA: ("δ spent", "lost")}
@@ -95,7 +108,7 @@ def cohorts(timeline: Timeline) -> Chart:
         worst = max(bar, key=lambda cohort: cohort.budget_used)
         left, right = canvas.edges(Window(bar[0].day, timeline.policy.payer(bar[-1].day).last))
         right -= 1 if right - left > 7 else 0
-        shares, below = dict(sorted(worst.used_by_model.items())), 0.0
+        shares, below = {m: worst.used_by_model[m] for m in styles if m in worst.used_by_model}, 0.0
         if worst.budget_used > sum(shares.values()) + 1e-9:
             shares[_OWN_DELTA] = worst.budget_used - sum(shares.values())
         for model, share in (pair for pair in shares.items() if pair[1] > 0):
@@ -117,7 +130,7 @@ def cohorts(timeline: Timeline) -> Chart:
     return Chart(COHORTS, caption, canvas.finish(f"{COHORTS}. {caption}"))
 
 
-def releases(timeline: Timeline) -> Chart:
+def _releases(timeline: Timeline, width: int) -> Chart:
     shown, span = _shown(timeline)
     touching = [
         (day, attempt, windows)
@@ -125,7 +138,7 @@ def releases(timeline: Timeline) -> Chart:
         if (windows := days.overlap(timeline.touched[attempt.number], [span]))
     ]
     rows = list(_buckets(touching))
-    canvas = Canvas(span, max(len(rows), 6), width=NARROW, left=60)
+    canvas = Canvas(span, max(len(rows), 6), width=width, left=60)
     _shade_retired(canvas, timeline, shown)
     step = max(1, math.ceil(len(rows) / 5))
     labelled = ((at, rows[at][0][0]) for at in range(len(rows) - 1, -1, -step))
@@ -178,7 +191,7 @@ def _mark_events(canvas: Canvas, timeline: Timeline, ahead: Forecast | None) -> 
         if marked := [day for day, block in timeline.blocks if block.refused == refused]:
             canvas.crosses(((canvas.middle(day), canvas.upper + 2) for day in marked), style)
             canvas.key("cross", style, label)
-    if ahead and ahead.first_block and not ahead.blocked_now and ahead.first_block in canvas.span:
+    if ahead and ahead.first_block and timeline.latest < ahead.first_block <= canvas.span.last:
         x = canvas.middle(ahead.first_block)
         canvas.line([(x, canvas.upper), (x, canvas.lower)], "first-block")
         canvas.key("line", "first-block", f"block on {ahead.first_block}")

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 import jinja2
+from markupsafe import Markup, escape
 
 _MARKUP = re.compile(
     r"[\\`*\[\]|$]"
@@ -14,6 +15,7 @@ _MARKUP = re.compile(
     re.IGNORECASE,
 )
 _NUMBERED = re.compile(r"^(\d+)([.)])(?= |$)")
+_UNBREAKABLE = re.compile(r"(?:[εδ] )?\d[\d.]*(?:e-\d+|-\d\d-\d\d)|[εδ] [\d.]+")
 _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "~": "&#126;"})
 
 
@@ -28,6 +30,11 @@ def markdown_text(text: str) -> str:
     return _NUMBERED.sub(r"\1\\\2", escaped).replace("://", "&#58;//")
 
 
+def _prose(text: str) -> Markup:
+    """HTML in which no line breaks inside a date or a figure such as δ 1e-9."""
+    return Markup(_UNBREAKABLE.sub(r'<span class="whole">\g<0></span>', escape(one_line(text))))
+
+
 def render(template: str, **values: Any) -> str:
     return _environment(template.endswith(".md")).get_template(template).render(values)
 
@@ -38,7 +45,7 @@ def _printable(value: Any) -> Any:
 
 @functools.cache
 def _environment(markdown: bool) -> jinja2.Environment:
-    return jinja2.Environment(
+    environment = jinja2.Environment(
         loader=jinja2.PackageLoader("dp_gate.reporting"),
         autoescape=not markdown,
         finalize=markdown_text if markdown else _printable,
@@ -47,3 +54,5 @@ def _environment(markdown: bool) -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
+    environment.filters["prose"] = _prose
+    return environment

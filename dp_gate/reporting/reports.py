@@ -95,7 +95,8 @@ def write_report(
         cache=True,
     )
     made, paths = Report(card), {}
-    stem = f"{card.release.day}_r{card.release.release}" if card.release else "unreleased"
+    about = f"{card.release.day}_r{card.release.release}" if card.release else "unreleased"
+    stem = f"{about}_e{card.entry}"  # so that a later report does not replace this one
     folder = gate.store.folder(model, card.segment) / "reports"
     for form, suffix in (("markdown", "md"), ("html", "html"), ("json", "json")):
         place = folder / f"{stem}.{suffix}"

@@ -1,5 +1,6 @@
 """A report's figures. Where there is a choice, each takes the side that does not flatter."""
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -8,8 +9,8 @@ from typing import get_args
 
 from dp_gate import days
 from dp_gate.accounting.budget import Reading, Spend
-from dp_gate.accounting.composition import compose
-from dp_gate.accounting.group import group_guarantee, tight_group_guarantee
+from dp_gate.accounting.composition import Composition, compose
+from dp_gate.accounting.group import GroupGuarantee, group_guarantee, tight_group_guarantee
 from dp_gate.accounting.mechanisms import Mechanism, describe
 from dp_gate.accounting.tight import Tight, tight_epsilons
 from dp_gate.days import Window
@@ -79,7 +80,7 @@ def compositions(
         figures = _tight(ledger, candidates, delta, cache=cache)
         ceiling, worst = max(zip(figures, candidates, strict=True), key=lambda p: p[0].epsilon)
     segment, cohort = min((k for k, s in ran.items() if s == worst), key=lambda key: key[::-1])
-    composed = compose(worst, delta)
+    composed = _composed(frozenset(worst.items()), delta)
     tight = Tight(composed.tight, composed.tight_method)
     if ceiling is not None and ceiling.epsilon > tight.epsilon:
         tight = ceiling  # only this one is known to bound the other cohorts
@@ -129,7 +130,7 @@ def groups(
     for size in sorted({*_GROUP_SIZES, *sizes}):
         bound = None
         if schedule and (size == 2 or size in sizes):
-            tight = tight_group_guarantee(schedule, found.delta, size)
+            tight = _grouped(frozenset(schedule.items()), found.delta, size)
             if tight is not None:
                 bound = Bound(
                     epsilon=tight.epsilon, delta=tight.delta, method="tight", releases=releases
@@ -161,6 +162,19 @@ def unit(dataset: Dataset, worst: Total, latest: date | None) -> Unit:
         lookback_days=dataset.lookback_days,
         growth=growth,
     )
+
+
+# Once the window is full, each day's worst cohort has run the same schedule as the last one's.
+@functools.lru_cache(maxsize=32)
+def _composed(schedule: frozenset[tuple[Mechanism, int]], delta: float) -> Composition:
+    return compose(dict(schedule), delta)
+
+
+@functools.lru_cache(maxsize=32)
+def _grouped(
+    schedule: frozenset[tuple[Mechanism, int]], delta: float, size: int
+) -> GroupGuarantee | None:
+    return tight_group_guarantee(dict(schedule), delta, size)
 
 
 def _described(schedule: Counter[Mechanism]) -> Counter[str]:

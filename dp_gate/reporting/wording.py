@@ -3,10 +3,20 @@
 from collections.abc import Callable, Iterator
 
 from dp_gate.accounting.mechanisms import describe, from_stored
-from dp_gate.figures import counted, percent
+from dp_gate.figures import counted, delta_text, percent
 from dp_gate.reporting import phrases, wording_dataset, wording_membership, wording_results
-from dp_gate.reporting.card import Card, DatasetCard, Subject
-from dp_gate.reporting.document import Block, Bullets, Document, Paragraph, Section, Table, Terms
+from dp_gate.reporting.card import Card, DatasetCard, Subject, Total
+from dp_gate.reporting.document import (
+    Block,
+    Bullets,
+    Document,
+    Paragraph,
+    Section,
+    Table,
+    Terms,
+    Tone,
+)
+from dp_gate.reporting.totals import largest
 
 _OUTCOMES = {
     "published": "published",
@@ -21,8 +31,7 @@ _OUTCOMES = {
 
 
 def word(card: Card) -> Document:
-    observing = any(dataset.mode == "observe" for dataset in card.datasets)
-    verdict, tone = phrases.verdict(card.guarantee, observing=observing)
+    verdict, tone = _verdict(card)
     segment = f", segment {card.segment}" if card.segment else ""
     copy = "Operator's copy: it holds exact private counts. " if card.operator is not None else ""
     when = "As the ledger stood when the release ended," if card.since is not None else "As of"
@@ -31,13 +40,29 @@ def word(card: Card) -> Document:
         title=f"Privacy report: {card.model}{segment}",
         subtitle=f"{copy}{when} entry {card.entry} of ledger {card.ledger} "
         f"({phrases.moment(card.at)}).",
-        headline=phrases.headline(card.guarantee),
+        headline=_headline(card),
         verdict=verdict,
         tone=tone,
         lead=list(_lead(card)),
         warnings=card.warnings + missing,
         sections=[section for section in _sections(card) if section.blocks],
     )
+
+
+def _now(card: Card) -> Total:
+    """A past release's figure would flatter by itself, since its records went on being used."""
+    return largest([card.guarantee, *(later.total for later in card.since or [])])
+
+
+def _headline(card: Card) -> str:
+    then, now = phrases.headline(card.guarantee), phrases.headline(_now(card))
+    return then if then == now else f"Then: {then}. Now: {now}"
+
+
+def _verdict(card: Card) -> tuple[str, Tone]:
+    if card.audit and card.audit.contradictions:
+        return "Contradicted by an audit", "bad"
+    return phrases.verdict(_now(card), observing=any(d.mode == "observe" for d in card.datasets))
 
 
 def _lead(card: Card) -> Iterator[str]:
@@ -57,13 +82,18 @@ def _lead(card: Card) -> Iterator[str]:
             f"{percent(total.budget_used)} of the budget of ε {total.budget_epsilon:g} is "
             f"used{rest}."
         )
-    for later in card.since or []:
-        if later.releases or later.total != total:
+    for dataset in card.datasets:
+        if (retired := dataset.worst_retired) and retired.epsilon > total.epsilon:
             yield (
-                f"Since then, {counted(later.releases, 'more release')} touched the records of "
-                f"{later.dataset} that this model may carry. They now stand at: "
-                f"{phrases.spent(later.total)}."
+                f"Retired records of {dataset.name}, which earlier models carry, reached more: "
+                f"{phrases.spent(retired)}."
             )
+    for later in card.since or []:
+        yield (
+            f"Since then, {counted(later.releases, 'more release')} touched the records of "
+            f"{later.dataset} that this model may carry. They now stand at: "
+            f"{phrases.spent(later.total)}."
+        )
 
 
 def _sections(card: Card) -> Iterator[Section]:
@@ -150,7 +180,7 @@ def _method(card: Card) -> Iterator[Block]:
         ]
     )
     rows = [
-        [d.name, phrases.every(f.cohorts), f"{f.epsilon:g}", f"{f.delta:g}", str(f.order)]
+        [d.name, phrases.every(f.cohorts), f"{f.epsilon:g}", delta_text(f.delta), str(f.order)]
         for d in card.datasets
         for f in d.frozen
     ]

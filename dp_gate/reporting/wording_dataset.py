@@ -150,15 +150,13 @@ def compositions(_: Card, dataset: DatasetCard) -> Iterator[Block]:
             )
         return
     segment = f", segment {found.segment}," if found.segment else ""
-    others = "No other cohort's figures are larger."
+    others = "No other's figures are larger."
     if found.schedules > 1:
-        others = (
-            "Other cohorts ran other schedules. Their tight ε is no larger, but their other "
-            "figures may be."
-        )
+        others = "Others ran other schedules, and their figures by other methods may be larger."
+    retired = " and the worst retired one that the model carries" if dataset.resets else ""
     yield Paragraph(
-        f"The cohort of {found.cohort}{segment} has the largest tight ε. {others} The table's "
-        f"figures are {VALIDITY}; the gate's own needs no such condition."
+        f"Of the live cohorts{retired}, that of {found.cohort}{segment} has the largest tight ε. "
+        f"{others} These figures are {VALIDITY}; the gate's own needs no such condition."
     )
     fallback = "" if found.tight.method == "tight" else "tight: out of reach, so the "
     bounds = [("", found.basic), ("", found.advanced), ("", found.renyi), (fallback, found.tight)]
@@ -190,8 +188,9 @@ def groups(_: Card, dataset: DatasetCard) -> Iterator[Block]:
     if dataset.groups:
         yield Paragraph(
             "For k records, such as one person's or one tenant's, the composed figure becomes "
-            "(kε, δ·(e^kε − 1)/(e^ε − 1)). Vacuous means that it permits everything. The tighter "
-            f"figure is for records that all lie in the worst cohort, and is {VALIDITY}."
+            "(kε, δ·(e^kε − 1)/(e^ε − 1)). Vacuous means that it permits everything. The second "
+            "figure composes the mechanisms themselves at an unchanged δ. It is for records that "
+            f"all lie in the cohort above, and is {VALIDITY}."
         )
         yield Table(
             ["records", "any records", "records of one cohort"],
@@ -283,7 +282,9 @@ def resets(_: Card, dataset: DatasetCard) -> Iterator[Block]:
     )
     rows = []
     for reset in reversed(dataset.resets):
-        seen = (f"{e.expiry} from {e.source} (scan {e.entry}, {e.day})" for e in reset.evidence)
+        seen = (
+            f"{dataset.expiry} from {e.source} (scan {e.entry}, {e.day})" for e in reset.evidence
+        )
         rows.append(
             [str(reset.entry), str(reset.day), phrases.every(reset.cohorts), "; ".join(seen)]
         )

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from dp_gate.accounting.composition import VALIDITY
-from dp_gate.figures import delta_text, percent, round_down, round_up
+from dp_gate.figures import counted, delta_text, percent, round_up
 from dp_gate.reporting import phrases
 from dp_gate.reporting.card import Attack, Audit, Card, DatasetCard
+from dp_gate.reporting.cautions import at_least
 from dp_gate.reporting.document import Block, Bullets, Paragraph, Table, Terms
 
 _OUTPUTS = {
@@ -14,11 +15,18 @@ _OUTPUTS = {
     "risk_bands": "get a risk band only. That hinders known attacks, and does not lower ε",
     "labels": "get the label only. That hinders known attacks, and does not lower ε",
 }
+_EXPOSED = {
+    "weights": "weights",
+    "scores": "confidence",
+    "risk_bands": "risk_band",
+    "labels": "label",
+}
 _ACCESS = {
     "weights": "the weights",
     "confidence": "confidence scores",
     "risk_band": "a risk band",
     "label": "the label only",
+    "every_step": "every step's noisy gradient",
     "many_releases": "many daily releases",
 }
 
@@ -34,7 +42,7 @@ def membership(card: Card, dataset: DatasetCard) -> Iterator[Block]:
             ("The adversary", stated("adversary")),
             ("Exposure", _exposure(card)),
             ("The proven edge", _proven(dataset)),
-            ("The measured edge", _measured(card.audit)),
+            ("The measured edge", _measured(card)),
         ]
     )
 
@@ -48,23 +56,26 @@ def controls(_: Card, dataset: DatasetCard) -> Iterator[Block]:
 
 
 def attacks(card: Card) -> Iterator[Block]:
-    audit = card.audit
-    if audit is None:
-        return
-    yield Paragraph(
-        f"Audited {phrases.moment(audit.at)} on public or synthetic rows, against a claim of ε "
-        f"{round_up(audit.claimed_epsilon)} (δ {delta_text(audit.delta)}) for the audit's own "
-        f"runs. Intervals are at {audit.confidence * 100:g}% confidence. An attack shows what is "
-        "possible at least; a better one may exist."
-    )
-    yield Paragraph(audit.summary)
-    rows = [
-        [_access(a), _interval(a), round_down(min(a.epsilon_lower, 1e12))]
-        if _telling(audit, a)
-        else [_access(a), "uninformative: it found nothing even without noise", ""]
-        for a in audit.attacks
-    ]
-    yield Table(["the adversary sees", "advantage", "ε is at least"], rows)
+    if audit := card.audit:
+        yield Paragraph(
+            f"Audited {phrases.moment(audit.at)} on public or synthetic rows, at δ "
+            f"{delta_text(audit.delta)} and {audit.confidence * 100:g}% confidence. Each claim "
+            "covers only the releases that its adversary saw, and is not the composed figure. An "
+            "attack shows what is possible at least; a better one may exist."
+        )
+        yield Paragraph(audit.summary)
+        head = ["the adversary sees", "releases", "advantage", "ε is at least", "claimed ε"]
+        yield Table(head, [_row(audit, attack) for attack in audit.attacks])
+    for other in card.other_audits:
+        about = "A tenant-wide property" if other.topic == "cohort_audit" else "A group of records"
+        yield Paragraph(f"{about}, audited {phrases.moment(other.at)}: {other.summary}")
+
+
+def _row(audit: Audit, attack: Attack) -> list[str]:
+    found = ["uninformative", "unknown"]
+    if _telling(audit, attack):
+        found = [_interval(attack), at_least(attack.epsilon_lower)]
+    return [_access(attack), f"{attack.releases:,}", *found, round_up(attack.claimed_epsilon)]
 
 
 def _exposure(card: Card) -> str:
@@ -98,7 +109,8 @@ def _proven(dataset: DatasetCard) -> str:
     return text
 
 
-def _measured(audit: Audit | None) -> str:
+def _measured(card: Card) -> str:
+    audit = card.audit
     if audit is None:
         return "not measured; dp-gate audit measures it"
     telling = [attack for attack in audit.attacks if _telling(audit, attack)]
@@ -107,15 +119,21 @@ def _measured(audit: Audit | None) -> str:
             "not known. The audit was uninformative: its attacks found nothing even without noise, "
             "so their failure is no evidence of privacy"
         )
+    exposed = _EXPOSED[card.exposure.output if card.exposure else "weights"]
     best = max(telling, key=lambda attack: attack.advantage[1])
-    return (
-        f"{_interval(best)} at {audit.confidence * 100:g}% confidence, for the best attack tried, "
-        f"whose adversary sees {_access(best)}"
+    own = [attack for attack in telling if attack.access == exposed and attack is not best]
+    edges = "; ".join(
+        f"{_interval(a)} for an adversary who sees {_access(a)} ({counted(a.releases, 'release')})"
+        for a in [*own, best]
     )
+    text = f"{edges}. No attack that was tried did better ({audit.confidence * 100:g}% confidence)"
+    if all(attack.access != exposed for attack in telling):
+        text += f". Nothing is known for the model's own exposure, {_ACCESS[exposed]}"
+    return text
 
 
 def _telling(audit: Audit, attack: Attack) -> bool:
-    return audit.informative and attack.informative
+    return (audit.informative and attack.informative) or attack in audit.contradictions
 
 
 def _access(attack: Attack) -> str:
