@@ -1,0 +1,23 @@
+# Airflow has an environment of its own: it holds dp-accounting and NumPy to older versions.
+AIRFLOW_VENV := .venv-airflow
+AIRFLOW_BIN := $(AIRFLOW_VENV)/bin
+
+.PHONY: airflow-demo airflow-ui airflow-test
+
+airflow-demo: $(AIRFLOW_VENV)/.airflow-example  ## Run the example DAG on a throwaway Airflow
+	$(AIRFLOW_BIN)/python -m example_pipeline.airflow_demo
+
+airflow-ui: $(AIRFLOW_VENV)/.airflow-example  ## Open Airflow's UI on that demo's history
+	$(AIRFLOW_BIN)/python -m example_pipeline.airflow_demo ui
+
+# One test shares a budget with Dagster, which it runs from the main environment.
+airflow-test: $(AIRFLOW_VENV)/.airflow-dev $(VENV)/.dev
+	$(AIRFLOW_BIN)/mypy --cache-dir $(AIRFLOW_VENV)/.mypy_cache --follow-imports silent \
+		dp_gate/airflow/*.py example_pipeline/airflow_*.py
+	$(AIRFLOW_BIN)/pytest -q tests/airflow tests/starters/test_new_airflow.py
+
+$(AIRFLOW_VENV)/.airflow-example $(AIRFLOW_VENV)/.airflow-dev: $(AIRFLOW_VENV)/.%: pyproject.toml
+	test -x $(AIRFLOW_BIN)/python || $(PYTHON) -m venv $(AIRFLOW_VENV)
+	$(AIRFLOW_BIN)/python -m pip install -q $(TORCH)
+	$(AIRFLOW_BIN)/python -m pip install -q -e ".[$*]"
+	touch $@
