@@ -65,12 +65,18 @@ class Postgres:
 
     def new_database(self):
         """The URL of an empty database."""
+        name = f"d{uuid.uuid4().hex}"
+        self._execute(f"CREATE DATABASE {name}")
+        return self.url(name)
+
+    def drop(self, url):
+        self._execute(f"DROP DATABASE {url.rpartition('/')[2]} WITH (FORCE)")
+
+    def _execute(self, statement):
         import psycopg
 
-        name = f"d{uuid.uuid4().hex}"
         with psycopg.connect(self.url("postgres"), autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE {name}")
-        return self.url(name)
+            connection.execute(statement)
 
     def _run(self, program, *arguments):
         command = [self._bin / program, "-D", "data", *arguments]
@@ -90,8 +96,12 @@ def postgres():
 def either_url(request):
     """Runs a test on both databases. To use it, make ``ledger_url`` return it."""
     if request.param == "sqlite":
-        return "sqlite:///ledger.db"
-    return request.getfixturevalue("postgres").new_database()
+        yield "sqlite:///ledger.db"
+        return
+    server = request.getfixturevalue("postgres")
+    url = server.new_database()
+    yield url
+    server.drop(url)
 
 
 @pytest.fixture(scope="session")

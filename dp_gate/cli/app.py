@@ -39,7 +39,7 @@ def _root(
     """Gate scheduled retrains on their composed privacy spend.
 
     Exit codes: 0 done or admitted; 2 bad input; 3 refused; 4 ledger missing, unreachable or
-    damaged.
+    damaged; 5 a page was not delivered.
     """
     root_options["policy"] = policy
 
