@@ -1,5 +1,6 @@
 """Replay six weeks of the daily retrain through Dagster: ``python -m example_pipeline.demo``."""
 
+import argparse
 import os
 import shutil
 import sys
@@ -18,7 +19,6 @@ from dp_gate import figures
 from example_pipeline import flights, instance
 from example_pipeline.store import DATASET, MODEL, Store
 
-DAYS = 42
 EXTRA_RETRAINS, MISSED_PURGE, BAD_RESTORE = 24, 30, 36
 """The days, counted from 0, on which something goes wrong."""
 
@@ -140,12 +140,15 @@ def table(outcomes: list[Outcome]) -> Table:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--days", type=int, default=42, choices=range(1, 50), metavar="1..49")
+    days = parser.parse_args().days
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # the model is too small to gain from more
     console, store = Console(highlight=False), start_afresh()
     budget = store.gate.policy.dataset(DATASET).budget
     delta = figures.delta_text(budget.delta)
     console.print(
-        f"Retraining {MODEL} on {DAYS} days of 2013, within ε {budget.epsilon:g} (δ {delta})."
+        f"Retraining {MODEL} on {days} days of 2013, within ε {budget.epsilon:g} (δ {delta})."
     )
     outcomes = []
     columns = *Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn()
@@ -154,7 +157,7 @@ def main() -> None:
         Progress(*columns, console=console, refresh_per_second=2) as progress,
     ):
         replay = Replay(store, dagster)
-        for number in progress.track(range(DAYS), description="Days"):
+        for number in progress.track(range(days), description="Days"):
             for outcome in replay.day(number):
                 outcomes.append(outcome)
                 if outcome.reason:

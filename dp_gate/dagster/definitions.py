@@ -100,7 +100,7 @@ def gate_definitions(
         assets=list({id(asset): asset for own in assets.values() for asset in own}.values()),
         jobs=jobs,
         schedules=schedules,
-        sensors=triggers,
+        sensors=[*triggers, sensors.deliver_alerts],
         resources={names.RESOURCE: gate, names.LEDGER_IO_MANAGER: ledger_io_manager},
     )
 

@@ -39,11 +39,14 @@ class GateResource(dg.ConfigurableResource["GateResource"]):
     def _path_as_text(cls, value: Any) -> Any:
         return os.fspath(value) if isinstance(value, os.PathLike) else value
 
+    @property
+    def policy_path(self) -> str | None:
+        # While definitions load, Dagster has not resolved an EnvVar yet.
+        return self.policy.get_value() if isinstance(self.policy, dg.EnvVar) else self.policy
+
     def read_policy(self) -> Policy:
         """The policy file as it is now. This does not touch the ledger."""
-        # While definitions load, Dagster has not resolved an EnvVar yet.
-        path = self.policy.get_value() if isinstance(self.policy, dg.EnvVar) else self.policy
-        return load_policy(path)
+        return load_policy(self.policy_path)
 
     def open(self, context: dg.AssetExecutionContext | dg.SensorEvaluationContext) -> Gate:
         """The gate, which then refuses a ledger that is behind what Dagster has recorded."""

@@ -7,6 +7,26 @@ import dagster as dg
 
 from dp_gate.dagster import names
 from dp_gate.dagster.partitions import Calendar, logical_day
+from dp_gate.dagster.resource import GateResource
+from dp_gate.errors import DpGateError
+
+
+@dg.sensor(
+    name="dp_gate_alerts",
+    minimum_interval_seconds=60,
+    default_status=dg.DefaultSensorStatus.RUNNING,
+)
+def deliver_alerts(context: dg.SensorEvaluationContext, dp_gate: GateResource) -> dg.SkipReason:
+    """Delivers the ledger's alerts. A tick fails if the ledger or a receiver is down."""
+    from dp_gate import alerts
+
+    try:
+        sent = alerts.send(dp_gate.open(context))
+    except DpGateError:
+        sent = alerts.send_for(dp_gate.policy_path)  # a policy that cannot be read pages too
+    if not sent.ok:
+        raise dg.Failure(str(sent))
+    return dg.SkipReason(str(sent))
 
 
 def after_reset(
