@@ -32,7 +32,8 @@ def markdown_text(text: str) -> str:
 
 def _prose(text: str) -> Markup:
     """HTML in which no line breaks inside a date or a figure such as δ 1e-9."""
-    return Markup(_UNBREAKABLE.sub(r'<span class="whole">\g<0></span>', escape(one_line(text))))
+    escaped = str(escape(one_line(text)))
+    return Markup(_UNBREAKABLE.sub(r'<span class="whole">\g<0></span>', escaped))
 
 
 def render(template: str, **values: Any) -> str:

@@ -107,3 +107,4 @@ def test_unapplied_budget_is_neither_shown_nor_forecast(history):
     assert "wait for dp-gate apply" in page
     assert "<strong>Unknown</strong>" in page
     assert "ε 50" not in page
+    assert 'a budget of <span class="whole">ε 8</span>' in page

@@ -64,6 +64,7 @@ def test_dashboard_fits_each_screen_with_legible_charts(gate, show):
             assert 13 * chart.bounding_box()["width"] / float(chart.get_attribute("width")) >= 11
         assert page.evaluate(CLIPPED_LABELS) == []
     assert MARKUP in page.inner_text("body")
+    assert "δ 1e-9, Rényi filter at order 6, 4 releases" in page.inner_text(".tiles")
     assert page.locator("script, img").count() == 0
 
 
@@ -72,6 +73,7 @@ def test_report_fits_each_screen_and_keeps_users_text_as_text(gate, show):
     for width in (1280, 360):
         page = show(html, width)
         assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert page.inner_text(".headline strong") == "ε 6.604, δ 1e-9"
     assert page.inner_text("body").count(MARKUP) == 4
     assert page.locator("script, img").count() == 0
 
