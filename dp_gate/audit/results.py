@@ -1,0 +1,219 @@
+"""What an audit found, in words and as the ledger keeps it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from dp_gate.accounting.mechanisms import DpSgd, describe, to_stored
+from dp_gate.audit.evidence import Edge, Interval
+from dp_gate.figures import counted, delta_text, jsonable, round_up
+
+SEES = {
+    "every_step": "every step's noisy gradient",
+    "weights": "the weights",
+    "confidence": "confidence scores",
+    "risk_band": "a risk band",
+    "label": "only the label",
+    "many_releases": "the weights of many releases",
+    "ordinary": "confidence scores, on ordinary rows",
+}
+
+
+def level(confidence: float) -> str:
+    return f"{confidence * 100:g}% confidence"
+
+
+def spread(interval: Interval) -> str:
+    """``0.12 (0.07 to 0.17)``. An attacker's rate is rounded up."""
+    low, point, high = (round_up(value, 2) for value in interval)
+    return f"{point} ({low} to {high})"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attack(Edge):
+    """One adversary's edge, beside what the accounting proves for the runs that it saw."""
+
+    access: str
+    canaries: int
+    releases: int
+    claimed_epsilon: float
+    """The tight ε of those runs, for one privacy unit."""
+    proven_advantage: float
+    proven_true_positive_rates: dict[float, float]
+    control: Edge
+    """The same attack on one run with no noise."""
+
+    @property
+    def informative(self) -> bool:
+        return self.control.epsilon_lower > 0 or self.epsilon_lower > 0
+
+    @property
+    def description(self) -> str:
+        return SEES[self.access].replace("many", f"{self.releases:,}")
+
+    def to_json(self) -> dict[str, Any]:
+        data: dict[str, Any] = jsonable(self)
+        for table, key in [(data, "proven_"), (data, ""), (data["control"], "")]:
+            rates = table[f"{key}true_positive_rates"]
+            table[f"{key}true_positive_rates"] = {f"{rate:g}": rates[rate] for rate in rates}
+        return data | {"informative": self.informative, "description": self.description}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Audit:
+    model: str
+    rows_are: str
+    units: int
+    """How many privacy units the audit's rows hold."""
+    expected_units: float
+    """The policy's estimate for a real window."""
+    mechanism: DpSgd
+    max_grad_norm: float
+    confidence: float
+
+    @property
+    def ran(self) -> str:
+        return (
+            f"{describe(self.mechanism)} with max_grad_norm {self.max_grad_norm:g}, on "
+            f"{counted(self.units, f'{self.rows_are} unit')} (the policy expects "
+            f"{self.expected_units:,.0f})"
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class MembershipAudit(_Audit):
+    epsilon_confidence: float
+    """At which all the bounds on ε hold together."""
+    delta: float
+    attacks: dict[str, Attack]
+    """By access."""
+    exposed: str
+    """The access that the policy says the model is given out with."""
+    scheduled_releases: int
+    """How many releases of the model the schedule puts a unit in."""
+    group: str | None
+    """The column whose rows went in or out together, if not the privacy unit's."""
+
+    @property
+    def claimed_epsilon(self) -> float:
+        return self.attacks["weights"].claimed_epsilon
+
+    @property
+    def informative(self) -> bool:
+        return any(attack.informative for attack in self.attacks.values())
+
+    @property
+    def above_claim(self) -> list[Attack]:
+        return [a for a in self.attacks.values() if a.epsilon_lower > a.claimed_epsilon]
+
+    @property
+    def failed(self) -> bool:
+        """Whether the claim is refuted. It is not made for a group, so that cannot refute it."""
+        return self.group is None and bool(self.above_claim)
+
+    @property
+    def could_fail(self) -> bool:
+        """Whether a trainer with no noise at all would have been caught."""
+        return any(a.control.epsilon_lower > a.claimed_epsilon for a in self.attacks.values())
+
+    @property
+    def summary(self) -> str:
+        if not self.informative:
+            return (
+                f"The audit of {self.model} is uninformative: the attacks found nothing even with "
+                "no noise, so it shows neither a leak nor safety. It needs enough canaries that "
+                "are sampled at least once, and a δ below about 1e-4."
+            )
+        worst = max(self.above_claim or self.attacks.values(), key=lambda a: a.epsilon_lower)
+        bound = (
+            f"ε ≥ {round_up(worst.epsilon_lower)} at {level(self.epsilon_confidence)}, against a "
+            f"claim of {round_up(worst.claimed_epsilon)} (δ {delta_text(self.delta)}, tight, "
+            f"{counted(worst.releases, 'release')})"
+        )
+        if self.failed:
+            return (
+                f"The audit of {self.model} failed: an adversary who sees {worst.description} "
+                f"shows {bound}. The trainer leaks more than it is charged for. Stop its "
+                "retrains, and do not rely on the ε of its releases until the cause is found."
+            )
+        if self.group is not None:
+            verdict = (
+                f"For all rows of one {self.group} together, the attacks on {self.model} show "
+                f"{bound} that is made for one privacy unit only."
+            )
+        else:
+            verdict = f"No attack on {self.model} refutes the claim: they show {bound}."
+            if not self.could_fail:
+                verdict += " With this few canaries, not even a run with no noise would refute it."
+        own = self.attacks[self.exposed]
+        if not own.informative:
+            return f"{verdict} The attack that sees {own.description} is uninformative."
+        by_chance = own.advantage.low <= own.proven_advantage < own.advantage.point
+        return (
+            f"{verdict} On {self.rows_are} rows, an adversary who sees {own.description} has an "
+            f"advantage of {spread(own.advantage)} in one release; the proven bound is "
+            f"{round_up(own.proven_advantage, 2)}{', within that interval' if by_chance else ''}."
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        attacks = {access: attack.to_json() for access, attack in self.attacks.items()}
+        ordinary = attacks.pop("ordinary")
+        data: dict[str, Any] = jsonable(vars(self) | {"attacks": list(attacks.values())})
+        return data | {
+            "mechanism": to_stored(self.mechanism),
+            "ordinary": ordinary,
+            "canaries": self.attacks["weights"].canaries,
+            "claimed_epsilon": jsonable(self.claimed_epsilon),
+            "informative": self.informative,
+            "failed": self.failed,
+            "could_fail": self.could_fail,
+            "summary": self.summary,
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class CohortAudit(_Audit):
+    tenant_column: str
+    fact: str
+    """What the adversary tries to learn of the tenant."""
+    tenant_units: int
+    shadow_models: int
+    advantage: Interval
+    control: Interval
+    """The advantage with no noise."""
+    proven_advantage: float
+
+    @property
+    def leaks(self) -> bool:
+        return self.advantage.low > 0
+
+    @property
+    def informative(self) -> bool:
+        return self.leaks or self.control.low > 0
+
+    @property
+    def summary(self) -> str:
+        measured = (
+            f"On {self.rows_are} rows, an adversary who sees the weights has an advantage of "
+            f"{spread(self.advantage)} at {level(self.confidence)}, and of {spread(self.control)} "
+            f"with no noise. For a tenant of {counted(self.tenant_units, 'unit')} the proven bound"
+        )
+        bound = "vacuous" if self.proven_advantage >= 1 else round_up(self.proven_advantage, 2)
+        if self.leaks:
+            verdict = f"The weights of {self.model} give away {self.fact}."
+        elif self.informative:
+            verdict = f"The test did not learn from {self.model} {self.fact}."
+        else:
+            verdict = (
+                f"The test of {self.model} is uninformative: it did not learn {self.fact} even "
+                "with no noise."
+            )
+        return f"{verdict} {measured} is {bound}."
+
+    def to_json(self) -> dict[str, Any]:
+        data: dict[str, Any] = jsonable(self)
+        return data | {
+            "mechanism": to_stored(self.mechanism),
+            "leaks": self.leaks,
+            "informative": self.informative,
+            "summary": self.summary,
+        }
