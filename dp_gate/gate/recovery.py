@@ -1,5 +1,6 @@
 """Create a ledger, and mend one that fails its checks."""
 
+import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -102,6 +103,7 @@ def recover(
                 outcome = _mend(ledger, transaction, trace, known, through, approval)
                 if patched:
                     transaction.append(Note(topic="recovery", data={"patched": patched}))
+                _drop_unreadable_alerts(connection)
                 guards.install(connection)
     except _UnapprovedError as unapproved:
         plan: Recovery = unapproved.args[0]
@@ -221,6 +223,16 @@ def _set_aside(ledger: Ledger, transaction: Transaction, bindings: set[int]) -> 
     for seq in orphans:
         connection.execute(sa.delete(blocks).where(blocks.c.seq == seq))
     return path
+
+
+def _drop_unreadable_alerts(connection: sa.Connection) -> None:
+    outbox = schema.outbox
+    for row in connection.execute(sa.select(outbox)).all():
+        with suppress(TypeError, ValueError):
+            if isinstance(row.incident, str) and isinstance(json.loads(row.details), dict):
+                continue
+        connection.execute(sa.delete(outbox).where(outbox.c.id == row.id))
+        connection.execute(sa.delete(schema.deliveries).where(schema.deliveries.c.alert == row.id))
 
 
 def _write_off(

@@ -30,6 +30,9 @@ ERASED_RECORDS = "erased_records"
 ERASED_UNITS = "erased_units"
 
 _BLOCK_RECORDS = 2**20
+_DATA = sa.select(schema.blocks.c.data).where(
+    schema.blocks.c.seq == sa.bindparam("seq"), schema.blocks.c.part == sa.bindparam("part")
+)
 
 
 def pack(groups: list[Group]) -> Iterator[tuple[BlockInfo, bytes]]:
@@ -65,15 +68,15 @@ def _decode(data: bytes) -> Iterator[Group]:
 
 
 def info_of(row: sa.Row[Any]) -> BlockInfo:
+    if not isinstance(row.records, int):  # SQLite lets any column hold anything
+        raise damaged(f"the pseudonyms of entry {row.seq} were changed")
     return BlockInfo.model_construct(
         records=row.records, low=row.low, high=row.high, sha256=row.sha256
     )
 
 
 def fetch(connection: sa.Connection, row: sa.Row[Any]) -> bytes:
-    table = schema.blocks
-    where = (table.c.seq == row.seq, table.c.part == row.part)
-    return checked(row, connection.execute(sa.select(table.c.data).where(*where)).scalar())
+    return checked(row, connection.scalar(_DATA, {"seq": row.seq, "part": row.part}))
 
 
 def checked(row: sa.Row[Any], data: object) -> bytes:

@@ -1,5 +1,6 @@
 """Transactions on SQLite or PostgreSQL, with their failures turned into plain errors."""
 
+import functools
 import os
 import sqlite3
 import time
@@ -39,9 +40,7 @@ class Database:
         if parsed.get_backend_name() == "sqlite" and parsed.database not in (None, "", ":memory:"):
             self.file = folder / os.path.expanduser(parsed.database or "")
             self.name = str(self.file)
-            self._engine = sa.create_engine(
-                "sqlite://", creator=self._connect_sqlite, poolclass=NullPool, hide_parameters=True
-            )
+            self._engine = _sqlite_engine(self.file.absolute())
         elif parsed.get_backend_name() == "postgresql":
             if "@" in (parsed.host or ""):  # the rest of a password, which errors would repeat
                 raise PolicyError("in ledger.url, write an @ in the password as %40")
@@ -86,7 +85,7 @@ class Database:
             yield connection
 
     def exists(self) -> bool:
-        if self.file is not None and not self.file.exists():
+        if self.file is not None and not os.path.exists(self.file):
             return False
         with self._begin("BEGIN", "REPEATABLE READ READ ONLY") as connection:
             return self.holds_ledger(connection)
@@ -112,22 +111,10 @@ class Database:
         query = "SELECT 1 FROM sqlite_master WHERE type = 'table' AND name = ?"
         return connection.exec_driver_sql(query, (table.name,)).first() is not None
 
-    def _connect_sqlite(self) -> sqlite3.Connection:
-        assert self.file is not None
-        if not self.file.exists():
-            raise self._missing()
-        # mode=rw never creates the file. The default rollback journal works on network disks.
-        connection = sqlite3.connect(
-            f"{self.file.absolute().as_uri()}?mode=rw",
-            uri=True,
-            timeout=_WAIT_SECONDS,
-            isolation_level=None,
-        )
-        connection.execute("PRAGMA synchronous = EXTRA")
-        return connection
-
     @contextmanager
     def _begin(self, sqlite: str, isolation: str) -> Iterator[sa.Connection]:
+        if self.file is not None and not os.path.exists(self.file):
+            raise self._missing()
         try:
             with self._engine.begin() as connection:
                 if self.file is not None:
@@ -145,23 +132,30 @@ class Database:
                 yield connection
         except DBAPIError as error:
             raise self._explain(error) from None
+        except UnicodeDecodeError as error:  # from sqlite3, whose message quotes the damage
+            if not error.object.startswith(b"malformed database"):
+                raise
+            raise self._damaged("malformed database schema") from None
 
     def _explain(self, error: DBAPIError) -> LedgerError:
         cause = (str(error.orig).strip().splitlines() or ["no reason given"])[0]
         if self._password:
             cause = cause.replace(self._password, "***")
         state = getattr(error.orig, "sqlstate", None) or getattr(error.orig, "pgcode", None) or ""
-        signs = ("malformed", "not a database", "no such table", "no such column", "decode")
+        signs = ("malformed", "not a database", "no such table", "no such column")
         if (
             state[:2] in ("23", "XX")
             or state in ("42P01", "42703")
             or any(sign in cause for sign in signs)
         ):
-            return LedgerDamagedError(
-                f"the ledger at {self.name} is damaged: {cause}. Run `dp-gate recover`. If that "
-                "fails too, first restore a backup, or point ledger.url at an empty database."
-            )
+            return self._damaged(cause)
         return LedgerUnreachableError(f"cannot use the ledger at {self.name}: {cause}")
+
+    def _damaged(self, cause: str) -> LedgerDamagedError:
+        return LedgerDamagedError(
+            f"the ledger at {self.name} is damaged: {cause}. Run `dp-gate recover`. If that "
+            "fails too, first restore a backup, or point ledger.url at an empty database."
+        )
 
     def _missing(self) -> LedgerMissingError:
         return LedgerMissingError(
@@ -199,6 +193,23 @@ class Database:
         schema.metadata.create_all(connection)
 
 
+# An engine holds no connection here, only compiled statements, which are slow to make again.
+@functools.lru_cache(maxsize=16)
+def _sqlite_engine(file: Path) -> sa.Engine:
+    def connect() -> sqlite3.Connection:
+        # mode=rw never creates the file. The default rollback journal works on network disks.
+        connection = sqlite3.connect(
+            f"{file.as_uri()}?mode=rw", uri=True, timeout=_WAIT_SECONDS, isolation_level=None
+        )
+        # A byte that is no longer UTF-8 then fails one row's hash, and not the whole query.
+        connection.text_factory = functools.partial(str, encoding="utf-8", errors="replace")
+        connection.execute("PRAGMA synchronous = EXTRA")
+        return connection
+
+    return sa.create_engine("sqlite://", creator=connect, poolclass=NullPool, hide_parameters=True)
+
+
+@functools.lru_cache(maxsize=16)
 def _postgres_engine(url: sa.URL) -> sa.Engine:
     if url.drivername == "postgresql":
         url = url.set(drivername="postgresql+psycopg")

@@ -83,8 +83,8 @@ def check_blocks(connection: sa.Connection, entry: Entry[Body]) -> None:
     if not isinstance(body := entry.body, Binding):
         return
     rows = blocks.index(connection, schema.blocks.c.seq == entry.seq)
-    found = [(row.dataset, row.register, blocks.info_of(row)) for row in rows]
-    if found != [(body.dataset, body.register_name, info) for info in body.blocks]:
+    found = [(row.dataset, row.register, row.part, blocks.info_of(row)) for row in rows]
+    if found != [(body.dataset, body.register_name, *part) for part in enumerate(body.blocks)]:
         raise chain.damaged(f"the pseudonyms of entry {entry.seq} are missing or were changed")
     for row in rows:
         blocks.fetch(connection, row)
@@ -105,10 +105,13 @@ def _check_some_blocks(ledger: Snapshot, turn: int) -> None:
             blocks.fetch(ledger.connection, row)
         return
     found: dict[tuple[str, str], Register] = {}
-    for row in ledger.connection.execute(sa.select(table).order_by(*in_order)).all():
+    rows = ledger.connection.execute(sa.select(table).order_by(*in_order)).all()
+    for row in rows:
         blocks.checked(row, row.data)
         fold.extend(found.setdefault((row.dataset, row.register), Register()), blocks.info_of(row))
-    if found != registers:
+    bindings = sa.select(schema.entries.c.seq).where(schema.entries.c.kind == "binding")
+    places = {(seq, 0) for seq in ledger.connection.scalars(bindings)}  # so few fill one part each
+    if found != registers or places != {(row.seq, row.part) for row in rows}:
         raise chain.damaged("pseudonyms were changed")
 
 
