@@ -60,7 +60,7 @@ def _plain(cell: str) -> str:
 def _settled(digits: str, mark: str, marks: set[str], whole: bool) -> str:
     as_fraction, as_thousands = digits.replace(mark, "."), digits.replace(mark, "")
     is_decimal = mark in marks or (not marks and mark == ".")
-    if whole and not (is_decimal and digits.endswith("000")):
+    if whole and not (is_decimal and len(marks) < 2 and digits.endswith("000")):
         return as_thousands
     # A σ in the thousands would flatter, so a fraction is never read that way.
     if is_decimal and not whole:

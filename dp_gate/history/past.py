@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -353,5 +354,6 @@ def _mechanism(kind: str, values: Mapping[str, float]) -> Mechanism:
 
 def _match(name: str, known: list[str]) -> str | None:
     """The name as the policy spells it, if only its case differs."""
-    alike = [other for other in known if other.casefold() == name.casefold()]
+    plain = unicodedata.normalize("NFKC", name).casefold()
+    alike = [other for other in known if other.casefold() == plain]
     return name if name in known else alike[0] if len(alike) == 1 else None

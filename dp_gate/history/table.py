@@ -15,6 +15,7 @@ from dp_gate.sources import read_table
 from dp_gate.sources.headers import folded
 
 _MAX_JSON_BYTES = 64 * 2**20
+_JSON_START = re.compile(rb"[\s\0\xef\xbb\xbf\xfe\xff]*(```\w*\s+|//.*\s+)*(\{|\[[\s\0]*[{\[\]])")
 _NOT_SPACE = re.compile(r"\S")
 _BLANK = {"", "-", "–", "—", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "\\n", "<na>"}
 
@@ -42,6 +43,7 @@ COLUMNS = {
 """Each column with its other names. Case, spaces, ``_`` and ``-`` do not matter."""
 
 _NAMES = {folded(n): key for key, others in COLUMNS.items() for n in [key, *others.split()]}
+_HAVE_A_DEFAULT = ("count", "retries", "lag_days")  # "n/a" must not pass for 1 or 0
 _KNOWN_AND_UNUSED = {"v", "mechanism"}
 
 
@@ -70,7 +72,7 @@ def read_sheet(path: Path) -> Sheet:
             start = file.read(4096)
         if opacus_state.is_pickled(path, start):
             return _sheet(path, [("the accountant", opacus_state.read_pickled(path))])
-        if re.match(rb"[\s\0\xef\xbb\xbf\xfe\xff]*(\{|\[[\s\0]*[{\[\]])", start):
+        if _JSON_START.match(start):
             return _sheet(path, _json_rows(path))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
@@ -85,7 +87,8 @@ def _json_rows(path: Path) -> list[tuple[str, Any]]:
     data = path.read_bytes()
     decoder, values, at = json.JSONDecoder(object_pairs_hook=_without_repeats), [], 0
     try:
-        text = data.decode(json.detect_encoding(data)).rstrip()
+        text = data.decode(json.detect_encoding(data)).strip()
+        text = re.sub(r"\A```\w*|```\Z", "", text).rstrip()
         while at < len(text):  # several values are JSON Lines
             begins = _NOT_SPACE.search(text, at)
             value, at = decoder.raw_decode(text, begins.start() if begins else at)
@@ -95,7 +98,11 @@ def _json_rows(path: Path) -> list[tuple[str, Any]]:
     rows: list[Any] = []
     for value in values:
         listed = value.get("releases") if isinstance(value, dict) else value
-        rows += listed if isinstance(listed, list) else [value]
+        if not isinstance(listed, list):
+            rows.append(value)
+            continue
+        common = {k: v for k, v in value.items() if k != "releases"} if listed is not value else {}
+        rows += [common | row if isinstance(row, dict) else row for row in listed]
     if strays := [str(n) for n, row in enumerate(rows, 1) if not isinstance(row, dict)]:
         raise InputError(
             f"{path}, row {', '.join(strays[:10])}: each release must be an object, such as "
@@ -120,7 +127,8 @@ def _sheet(path: Path, records: Iterable[tuple[str, Mapping[Any, Any]]]) -> Shee
         headings: dict[str, str] = {}
         for heading, value in record.items():
             column = _column(str(heading))
-            blank = value is None or (isinstance(value, str) and value.strip().lower() in _BLANK)
+            blanks = {""} if column in _HAVE_A_DEFAULT else _BLANK
+            blank = value is None or (isinstance(value, str) and value.strip().lower() in blanks)
             if column is None:
                 if not blank and folded(heading) not in _KNOWN_AND_UNUSED:
                     ignored[str(heading)] = None

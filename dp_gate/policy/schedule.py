@@ -44,18 +44,19 @@ def run_days(dataset: Dataset, model: Model, cohort: date) -> Window:
     return Window(shift(payer.first, model.lag_days), last)
 
 
-def releases_ahead(dataset: Dataset, model: Model, cohort: date, start: date) -> int:
-    """The most releases of ``model``, from ``start`` on, that its schedule charges to a cohort."""
-    days = run_days(dataset, model, cohort)
-    ahead = len(Window(max(days.first, start), days.last))
-    return math.ceil(ahead / model.every_days) * (1 + model.trials)
+def _releases_within(model: Model, days: Window, start: date) -> int:
+    """The most releases that the schedule of ``model`` puts in ``days``, from ``start`` on."""
+    ahead = (days.last - max(days.first, start)).days + 1
+    return max(0, -(-ahead // model.every_days)) * (1 + model.trials)
 
 
 def scheduled_releases(dataset: Dataset, model: Model) -> int:
     """The releases of ``model`` in the life of the longest-lived cohort."""
     # January and July of a leap year begin the longest month, quarter and year.
     starts = [date(4000, month, 1) for month in (1, 7)]
-    return max(releases_ahead(dataset, model, cohort, date.min) for cohort in starts)
+    return max(
+        _releases_within(model, run_days(dataset, model, cohort), date.min) for cohort in starts
+    )
 
 
 def planned_releases(dataset: Dataset, model: Model) -> int:
@@ -164,7 +165,8 @@ def auto_noise(
     Models on "auto" without a share get the same noise. A live cohort that cannot last at any
     noise is left to the budget decision. None means that not even a future cohort can.
     """
-    noise = steady_noise(dataset, models, name)
+    declared = _Declared(dataset, models)
+    noise = _steady_noise(declared, name)
     if noise is None:
         return None
     starts = dict.fromkeys(models, day) | {
@@ -173,13 +175,15 @@ def auto_noise(
         if other in models
     }
     outlook, reserve = _Outlook(models, name), 1 + dataset.retry_reserve
+    days_of = _run_days_by_cohort(declared)
     # The youngest cohorts have the most ahead of them, so the others seldom need a search.
     for cohort, spend in reversed(list(touched)):
-        ahead = {o: releases_ahead(dataset, m, cohort, starts[o]) for o, m in models.items()}
-        if starts[name] > day or not ahead[name]:
-            ahead[name] += 1  # this release is off the schedule: a retry or a backfill
         # The reserve shrinks with what is left, so a retry on a cohort's last day still fits.
-        counts = {other: count * reserve for other, count in ahead.items()}
+        counts = {
+            o: _releases_within(m, days, starts[o]) * reserve for o, m, days in days_of(cohort)
+        }
+        if starts[name] > day or not counts[name]:
+            counts[name] += reserve  # this release is off the schedule: a retry or a backfill
         # A cohort that was charged before a share was declared may not have all of it left.
         for whole_shares in (True, False):
             if outlook.lasts(spend, counts, noise, whole_shares):
@@ -191,18 +195,27 @@ def auto_noise(
     return noise
 
 
+@functools.lru_cache(maxsize=16)
+def _run_days_by_cohort(declared: _Declared) -> Callable[[date], list[tuple[str, Model, Window]]]:
+    """A forecast asks for the same cohorts day after day."""
+    dataset, models = declared.dataset, declared.models
+    return functools.lru_cache(maxsize=4096)(
+        lambda cohort: [(name, m, run_days(dataset, m, cohort)) for name, m in models.items()]
+    )
+
+
 class _Outlook:
     """Whether a cohort lasts if the model ``name``, which is on "auto", takes a given noise."""
 
     def __init__(self, models: Mapping[str, Model], name: str) -> None:
         self._models, self._name = models, name
-        self._costs: dict[tuple[int, float], dict[str, float]] = {}
+        self._known: dict[tuple[Terms, float], tuple[float, dict[str, float]]] = {}
 
     def lasts(
         self, spend: Spend, counts: Mapping[str, float], noise: float, whole_shares: bool = True
     ) -> bool:
-        capacity = spend.terms.capacity * _ROOM
-        costs = self._costs_at(spend.terms.order, noise)
+        key = spend.terms, noise
+        capacity, costs = self._known.get(key) or self._known.setdefault(key, self._figures(*key))
         total = spend.rho
         for other, model in self._models.items():
             ahead = counts[other] * costs[other]
@@ -216,15 +229,14 @@ class _Outlook:
             total += ahead
         return total <= capacity * (1 + _SLACK)
 
-    def _costs_at(self, order: int, noise: float) -> dict[str, float]:
-        if (order, noise) not in self._costs:
-            # Beside a model with a share, the other models on "auto" take what is left.
-            theirs = noise if self._models[self._name].share is None else MAX_NOISE
-            self._costs[order, noise] = {
-                other: release_cost(model, order, noise if other == self._name else theirs)
-                for other, model in self._models.items()
-            }
-        return self._costs[order, noise]
+    def _figures(self, terms: Terms, noise: float) -> tuple[float, dict[str, float]]:
+        """The room under ``terms``, and the cost of one release of each model."""
+        # Beside a model with a share, the other models on "auto" take what is left.
+        theirs = noise if self._models[self._name].share is None else MAX_NOISE
+        return terms.capacity * _ROOM, {
+            other: release_cost(model, terms.order, noise if other == self._name else theirs)
+            for other, model in self._models.items()
+        }
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,8 @@ import pytest
 from dp_gate.history.numbers import NumberError, decimal_marks, read_number
 
 REFERENCE = {"kind": "dpsgd", "v": 1, "q": 0.001, "sigma": 1.093, "steps": 1000}
-ROW = {"day": "2026-01-13", "q": 0.001, "sigma": 1.093, "steps": 1000, "window_days": 3}
+UNDATED = {"q": 0.001, "sigma": 1.093, "steps": 1000, "window_days": 3}
+ROW = UNDATED | {"day": "2026-01-13"}
 
 FILES = {
     "plain": "day,q,sigma,steps,window_days\n2026-01-13,0.001,1.093,1000,3\n",
@@ -23,7 +24,10 @@ FILES = {
     "2026-01-13,0.001,1.093,1 000,2026-01-11,2026-01-13\n",
     "with_claim": "day,q,sigma,steps,window,eps,delta\n2026-01-13,0.001,1.093,1000,3,0.4,1E-09\n",
     "json": json.dumps([ROW | {"kind": "dpsgd", "segment": None}]),
-    "json_wrapped": json.dumps({"releases": [ROW]}, indent=2).encode("utf-8-sig"),
+    "json_wrapped": json.dumps({"day": ROW["day"], "releases": [UNDATED]}, indent=2).encode(
+        "utf-8-sig"
+    ),
+    "json_fenced": f"```json\n{json.dumps([ROW])}\n```\n",
     "json_lines": json.dumps(ROW) + "\n",
 }
 
@@ -71,6 +75,7 @@ def test_every_problem_is_named_by_row_and_column_and_nothing_is_imported(projec
         ("day,eps,epsilon,delta\n2026-01-01,1,2,0\n", "both give the epsilon"),
         ('day,q,sigma,steps\n2026-01-01,0.001,"1,093",5\n', "could be 1.093 or 1093"),
         ("day,eps,delta,window_start,window\n2026-01-03,1,0,2026-01-02,9\n", "after the release's"),
+        ("day,eps,delta,count\n2026-01-01,1,0,#N/A\n", "line 2, column count"),
         ("eps,delta\n1,0\n", "give --day"),
         ("day,eps,delta\n", "lists no release"),
         ('[{"day": "2026-01-01", "eps": NaN, "delta": 0}]', "row 1, column eps"),
@@ -111,6 +116,7 @@ def test_counts_and_retries_are_releases(project, imports):
         ("1.234,5", [], False, "1234.5"),
         ("1,000", ["0.5"], True, "1000"),
         ("1.000", ["0,5"], True, "1000"),
+        ("1.000", ["0,5", "0.000001"], True, "1000"),
         ("1.250", ["0.5"], True, "1250"),
         ("12,34,567", [], True, "1234567"),
         ("1\u202f000", [], True, "1000"),

@@ -76,7 +76,7 @@ def test_history_that_breaks_the_budget_is_recorded_with_the_day_on_which_that_e
 ):
     gate = project.init()
     result = imports(daily(project, 20, "180,0.016,1.54,625"))
-    # Sixteen fit, so the first four cohorts are over, and the fifth has no room for another.
+    # Sixteen fit, so four cohorts are over. The fifth has room for the policy's cheaper model.
     assert (result.code, f"Already over budget, until {project.day(183)}" in result.out) == (
         0,
         True,

@@ -27,15 +27,20 @@ def test_year_of_daily_runs_is_never_blocked_through_retries_and_a_raised_budget
     gate = project.init(
         dataset=dataset | {"first_day": first_day}, model=REFERENCE | {"window_days": 20}
     )
+    no_rows = project.rows()  # the budget decision does not look at rows
+
+    def retrain(day):
+        return noise(gate.spend("ranker", day=project.day(offset + day), rows=no_rows))
+
     for day in range(365):
         if day == 150:
             gate = project.edit(dataset={"budget": {"epsilon": 8.0}}).gate
             gate.apply()
         if day % 25 == 0:
             runs.expire(offset + day, gate)
-        noises.append(noise(runs.run(offset + day, gate=gate)))
+        noises.append(retrain(day))
         if day % 23 == 7 or day == 168:  # 168 is the last day of the last cohort under ε 3
-            noise(runs.run(offset + day, gate=gate))
+            retrain(day)
     # Cohorts that were charged under ε 3 hold the noise up until they have left the window.
     assert min(noises[150:169]) > 1.3 * noises[-1]
     assert noises[169:] == pytest.approx([noises[-1]] * 196, rel=0.01)

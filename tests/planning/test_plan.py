@@ -6,6 +6,8 @@ from datetime import date
 import dp_accounting
 import pytest
 
+from dp_gate.planning.solve import solve
+
 REFERENCE = {"delta": 1e-9, "sample-rate": 0.001, "steps": 1000, "window-days": 180, "reserve": 0}
 UNIT = {"columns": ["user"], "max_rows": 5, "units_per_window": 100}
 
@@ -100,15 +102,14 @@ def test_every_answer_put_in_the_policy_really_lasts(runs, unknown):
             "retry_reserve": 0.0,
             "budget": {"epsilon": 8.0},
         }
-        found = project.edit(dataset=dataset).cli(
-            "plan", "interactions", "--solve", unknown, "--json"
-        )
-        if found.code == 3:
+        solved = solve(project.edit(dataset=dataset).gate.policy, "interactions", unknown)
+        if solved is None:
             continue
-        for key, value in found.json["settings"].items():
-            for part in reversed(key.split(".")):
-                value = {part: value}
-            project.edit(**value)
+        keys = {"noise_multiplier", "steps", "window_days", "every_days"}
+        project.edit(
+            dataset={"budget": {"epsilon": solved.datasets["interactions"].budget.epsilon}},
+            models={name: {k: getattr(m, k) for k in keys} for name, m in solved.models.items()},
+        )
         outlook = runs.forecast(days=0)
         assert (outlook.first_block, outlook.certain) == (None, True), project.path.read_text()
         answered += 1
