@@ -3,8 +3,9 @@
 Names are imported when they are first used, so that importing the package costs nothing.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from dp_gate.lazy import exports
 
 if TYPE_CHECKING:
     from dp_gate.accounting.mechanisms import DpSgd, Gaussian, Thresholded
@@ -61,10 +62,4 @@ _HOMES = {
     "gate.grant": ("Grant",),
     "gate.request": ("Decision", "RefusedError"),
 }
-
-
-def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
-        if name in names:
-            return getattr(importlib.import_module(f"dp_gate.{home}"), name)
-    raise AttributeError(f"module 'dp_gate' has no attribute {name!r}")
+__getattr__ = exports(__name__, _HOMES)
