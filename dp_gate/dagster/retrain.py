@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import date
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import dagster as dg
 
 from dp_gate.dagster import names
+from dp_gate.dagster.imports import ImportPath
 from dp_gate.dagster.partitions import Calendar
 from dp_gate.dagster.resource import GateResource
 from dp_gate.dagster.rows import Upstream
@@ -34,12 +35,14 @@ class Retrain:
     rows: Mapping[str, Loader | Upstream]
     allow_missing: bool
     train: Callable[..., object]
+    import_path: ImportPath = field(default_factory=ImportPath)
 
     def run(
         self, context: dg.AssetExecutionContext, resource: GateResource, inputs: dict[str, Any]
     ) -> Iterator[dg.Output[Any] | dg.AssetCheckResult]:
         from dp_gate.artifacts import load_model
 
+        self.import_path.restore()
         gate = resource.open(context)
         if not context.selected_asset_keys:
             yield self._last_decision(gate)

@@ -1,13 +1,18 @@
 """The code location that test_dagster_daemon.py deploys, with a dataset for each way to run."""
 
 import os
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 import dagster as dg
 
 from dp_gate.dagster import gate_definitions, gated_model
 
-TICK = datetime.fromisoformat(os.environ["SCHEDULE_TICK"])
+# A daemon runs no tick from before it first saw the schedule, so the first load sets one ahead.
+chosen = Path(os.environ["DAGSTER_HOME"], "tick")
+if not chosen.exists():
+    chosen.write_text(f"{datetime.now(UTC) + timedelta(seconds=150):%Y-%m-%dT%H:%M%z}")
+TICK = datetime.fromisoformat(chosen.read_text())
 
 
 def load(window):

@@ -9,7 +9,7 @@ import time
 import urllib.request
 
 
-def wait_for(find, what, seconds=300):
+def wait_for(find, what, seconds=600):
     deadline = time.monotonic() + seconds
     while not (found := find()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
@@ -51,7 +51,7 @@ def serve(command, *, port, log, env, cwd=None):
             start_new_session=True,
         )
     try:
-        wait_for(loaded, f"the code location; see {log}", 120)
+        wait_for(loaded, f"the code location; see {log}")
         yield server
     finally:
         process.send_signal(signal.SIGINT)

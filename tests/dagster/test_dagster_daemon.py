@@ -47,12 +47,9 @@ def deployed(project_in, postgres, tmp_path_factory):
     (home / "dagster.yaml").write_text(SETTINGS)
     project = project_in(home / "project", postgres.new_database())
     gate = write_policy(project, datetime.now(UTC).date())
-    # A daemon runs no tick from before it first saw the schedule, so leave it time to start.
-    tick = (datetime.now(UTC) + timedelta(seconds=150)).replace(second=0, microsecond=0)
     env = {
         "DAGSTER_HOME": str(home),
         "DP_GATE_POLICY": str(project.path),
-        "SCHEDULE_TICK": tick.isoformat(),
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
     }
     location = Path(__file__).with_name("deployment.py")
@@ -61,6 +58,7 @@ def deployed(project_in, postgres, tmp_path_factory):
         dg.DagsterInstance.from_config(str(home)) as instance,
         serve(command, port=free_port(), log=home / "log", env=env, cwd=home) as server,
     ):
+        tick = datetime.fromisoformat((home / "tick").read_text())
         yield SimpleNamespace(gate=gate, instance=instance, server=server, tick=tick)
 
 
