@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from dp_gate import days
 from dp_gate.errors import InputError, NotAppliedError
 from dp_gate.figures import delta_text
-from dp_gate.ledger import Ledger, Transaction
+from dp_gate.ledger import Ledger, Transaction, renames
 from dp_gate.ledger.entries import Override, PolicyChange
 from dp_gate.ledger.state import DatasetState, State
 from dp_gate.policy import Dataset, Policy, checks
@@ -73,16 +73,27 @@ def difference(state: State, policy: Policy, approval: Approval | None) -> Polic
                 f"{old.name} has live spend. Keep it until its cohorts are reset; if it has a new "
                 f'name, write renamed_from = "{old.name}"; to remove it anyway, {_APPROVE}'
             )
+    renamed = renames.checked(state, policy)
+    lines += [
+        f"models.{n}: continues {old}, with all that it has spent" for n, old in renamed.items()
+    ]
+    if approval is None:
+        known = {name: state.datasets[key] for name, key in ids.items() if key in state.datasets}
+        doubts = renames.suspected(state, policy, known)
+        objections += [f"{doubt}; if not, {_APPROVE}" for doubt in doubts]
     if objections:
         raise NotAppliedError(
             "the policy was not applied:" + "".join(f"\n  {o}" for o in objections)
         )
     models = {name: to_stored(model) for name, model in policy.models.items()}
+    new_names = {old: name for name, old in renamed.items()}
+    before = {new_names.get(name, name): model for name, model in state.stored_models.items()}
     return PolicyChange(
         names={key: name for name, key in ids.items()},
         datasets={**stored, **{old.id: None for old in leaving}},
         models={**dict.fromkeys(state.stored_models), **models},
-        changes=lines + list(map(str, model_changes(state.stored_models, models))),
+        renamed_models=renamed,
+        changes=lines + list(map(str, model_changes(before, models))),
         reason=approval.reason if approval else None,
         approver=approval.approver if approval else None,
     )

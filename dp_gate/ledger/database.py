@@ -214,9 +214,14 @@ def _postgres_engine(url: sa.URL) -> sa.Engine:
     if url.drivername == "postgresql":
         url = url.set(drivername="postgresql+psycopg")
     patience = {"connect_timeout": "10", "keepalives_idle": "30", "tcp_user_timeout": "120000"}
+    # A pooler such as PgBouncer would hand a prepared statement's name on to the next client.
+    unprepared = {"prepare_threshold": None} if url.drivername.endswith("+psycopg") else {}
     try:
         return sa.create_engine(
-            url.set(query=patience | dict(url.query)), poolclass=NullPool, hide_parameters=True
+            url.set(query=patience | dict(url.query)),
+            connect_args=unprepared,
+            poolclass=NullPool,
+            hide_parameters=True,
         )
     except ImportError:
         raise MissingExtraError.naming("postgres", "A PostgreSQL ledger") from None

@@ -37,6 +37,8 @@ class PolicyChange(_Body):
     names: dict[str, str]
     datasets: dict[str, dict[str, Any] | None]
     models: dict[str, dict[str, Any] | None]
+    renamed_models: dict[str, str] = Field(default_factory=dict)
+    """By new name, the old name whose spend it takes over."""
     changes: list[str]
     reason: str | None = None
     approver: str | None = None

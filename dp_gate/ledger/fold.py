@@ -17,6 +17,7 @@ from dp_gate.ledger.state import (
     OpenRelease,
     Register,
     SourceState,
+    each_spend,
     touched,
 )
 
@@ -99,6 +100,21 @@ def _change_policy(books: Books, change: e.PolicyChange) -> None:
         dataset.name, dataset.stored_policy, dataset.removed = name, stored, False
     models = state.stored_models | change.models
     state.stored_models = {name: model for name, model in models.items() if model is not None}
+    for name, old in change.renamed_models.items():
+        _rename_model(books, old, name)
+
+
+def _rename_model(books: Books, old: str, new: str) -> None:
+    for dataset in books.live.datasets.values():
+        for _, _, spend in [*dataset.spends(), *each_spend(books.retired(dataset.id))]:
+            if old in (spent := spend.renyi_by_model):
+                spent[new] = spent.pop(old) + spent.get(new, 0)
+        for runs in dataset.last_runs.values():
+            if old in runs:
+                runs[new] = max(runs.pop(old), runs.get(new, date.min))
+    for release in books.live.open.values():
+        if release.model == old:
+            release.model = new  # a void takes the charge back from where it now stands
 
 
 def _override(dataset: DatasetState, body: e.Override) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from dp_gate.ledger import renames
 from dp_gate.ledger.entries import PolicyChange
 from dp_gate.ledger.state import State
 from dp_gate.ledger.transaction import Transaction
@@ -11,11 +12,18 @@ from dp_gate.policy.changes import Change, dataset_changes, model_changes, to_st
 
 def unapplied(state: State, policy: Policy, datasets: Collection[str]) -> str | None:
     """What to tell the user if the file changes ``datasets`` in a way that waits for `apply`."""
-    waiting = [change for change in _changes(state, policy, datasets) if change.guarded]
+    waiting = [str(change) for change in _changes(state, policy, datasets) if change.guarded]
+    waiting += [
+        f"models.{name}: renamed from {old}"
+        for name, old in renames.declared(state, policy).items()
+        if _trains_on(policy.models[name].dataset, datasets)
+    ]
+    ours = {name: dataset for name, dataset in state.in_force().items() if name in datasets}
+    waiting += renames.suspected(state, policy, ours)
     if not waiting:
         return None
     return (
-        f"the policy file differs from the policy in force ({'; '.join(map(str, waiting))}). "
+        f"the policy file differs from the policy in force ({'; '.join(waiting)}). "
         "Undo the edit, or record it with `dp-gate apply`"
     )
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from datetime import UTC, datetime
 
 import sqlalchemy as sa
 
-from dp_gate.errors import LedgerDamagedError, LedgerMissingError
+from dp_gate.errors import LedgerDamagedError, LedgerError, LedgerMissingError
 from dp_gate.ledger import guards, integrity, migrations, schema
 from dp_gate.ledger.database import Database
 from dp_gate.ledger.heads import Head, HeadFolder
@@ -71,7 +72,10 @@ class Ledger:
                 self._audit(transaction)
                 # A head that cannot be written must fail before a charge, not after each one.
                 self.heads.advance(transaction.head)
+            latest = transaction.state.latest_day()
             yield transaction
+            if transaction.state.latest_day() != latest:
+                _require_present(transaction)
             if transaction.changed:
                 transaction.seal(stored)
         self.written = transaction.head
@@ -131,3 +135,14 @@ class Ledger:
         except LedgerDamagedError:
             self.heads.mark(suspect=True)
             raise
+
+
+def _require_present(transaction: Transaction) -> None:
+    """Days are checked by each host's clock, and cohorts that a wrong one retired would stay so."""
+    latest, today = transaction.state.latest_day(), datetime.fromtimestamp(transaction.now, UTC)
+    # A row may be dated tomorrow, on a host that has just passed midnight.
+    if latest is not None and (latest - today.date()).days > 2:
+        raise LedgerError(
+            f"{latest} is in the future by the database's clock, which reads {today:%Y-%m-%d}, "
+            "so nothing was recorded. Correct the clock of this host or of the database."
+        )

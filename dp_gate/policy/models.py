@@ -72,6 +72,7 @@ class Model(Table):
     max_lineage_days: PositiveDays | None = None
     cold_start_after_erasure: bool = False
     exposure: Exposure | None = None
+    renamed_from: Name | None = None
 
     @property
     def datasets(self) -> list[str]:

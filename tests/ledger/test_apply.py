@@ -87,6 +87,68 @@ def test_renamed_model_gets_no_fresh_budget(spent):
     assert refused.json["reason"] == "over_budget"
 
 
+@pytest.fixture
+def shared(project):
+    """``ranker`` has had the one release that its half of the budget has room for."""
+    settings = {"sample_rate": 1.0, "steps": 1, "noise_multiplier": 1.5, "window_days": 1}
+    project.init(model=settings | {"share": 0.5}).spend("ranker", day=project.day(0))
+    return project
+
+
+def rename_model(project, old, new, **settings):
+    return project.edit(models={old: None, new: project.settings["models"][old] | settings})
+
+
+def answer(project, model):
+    return project.gate.check(model, day=project.day(0))
+
+
+def test_renamed_model_gets_no_fresh_share(shared):
+    rename_model(shared, "ranker", "second")
+    assert answer(shared, "second").reason == "policy_not_applied"
+    assert 'renamed_from = "ranker"' in answer(shared, "second").message
+    assert shared.cli("apply").code == 3
+
+    shared.edit(models={"second": {"renamed_from": "ranker"}})
+    assert answer(shared, "second").reason == "policy_not_applied"
+    assert "models.second: continues ranker" in shared.cli("apply").out
+    assert answer(shared, "second").shortfall.limit == "share"
+    assert shared.cli("apply", "--json").json["changes"] == []
+
+    rename_model(shared, "second", "ranker", renamed_from="second").gate.apply()
+    assert answer(shared, "ranker").shortfall.limit == "share"
+    shared.gate.verify()
+
+
+def test_model_that_left_earlier_gets_no_fresh_share_when_it_returns(shared):
+    model = shared.settings["models"]["ranker"]
+    shared.edit(models={"ranker": None}).gate.apply()
+    assert answer(shared.edit(models={"second": model}), "second").reason == "policy_not_applied"
+    shared.edit(models={"second": None, "ranker": model})
+    assert answer(shared, "ranker").shortfall.limit == "share"
+
+
+def test_model_that_is_really_new_gets_its_share(shared):
+    shared.edit(models={"second": shared.settings["models"]["ranker"]})
+    assert answer(shared, "second").admitted
+    assert shared.edit(models={"ranker": None}).cli("apply", *APPROVED).code == 0
+    assert answer(shared, "second").admitted
+
+
+@pytest.mark.parametrize("old", ["rankr", "second"])
+def test_renamed_from_must_name_a_model_that_left(shared, old):
+    refused = rename_model(shared, "ranker", "second", renamed_from=old).cli("apply")
+    assert (refused.code, "models.second.renamed_from" in refused.err) == (2, True)
+
+
+def test_grant_that_is_voided_after_a_rename_gives_back_the_new_names_share(shared):
+    grant = shared.gate.reserve("ranker", day=shared.day(1), rows=shared.rows(1))
+    rename_model(shared, "ranker", "second", renamed_from="ranker").gate.apply()
+    grant.void("not needed")
+    assert cohorts(shared)[1].used_by_model.get("ranker", 0) == 0
+    assert shared.gate.check("second", day=shared.day(1), rows=shared.rows(1)).admitted
+
+
 def test_renamed_dataset_keeps_its_spend_and_its_records(spent):
     rename(spent, "interactions", "clicks")
     assert spend(spent, 0).json["reason"] == "policy_not_applied"
