@@ -11,10 +11,12 @@ airflow-ui: $(AIRFLOW_VENV)/.airflow-example  ## Open Airflow's UI on that demo'
 	$(AIRFLOW_BIN)/python -m example_pipeline.airflow_demo ui
 
 # One test shares a budget with Dagster, which it runs from the main environment.
+# Files are named one by one, so that without Airflow they fail and are not passed over.
 airflow-test: $(AIRFLOW_VENV)/.airflow-dev $(VENV)/.dev
 	$(AIRFLOW_BIN)/mypy --cache-dir $(AIRFLOW_VENV)/.mypy_cache --follow-imports silent \
 		dp_gate/airflow/*.py example_pipeline/airflow_*.py
-	$(AIRFLOW_BIN)/pytest -q tests/airflow tests/starters/test_new_airflow.py
+	DP_GATE_REQUIRE_SERVICES=1 $(AIRFLOW_BIN)/pytest -q tests/airflow/test_*.py \
+		tests/starters/test_new_airflow.py
 
 $(AIRFLOW_VENV)/.airflow-example $(AIRFLOW_VENV)/.airflow-dev: $(AIRFLOW_VENV)/.%: pyproject.toml
 	test -x $(AIRFLOW_BIN)/python || $(PYTHON) -m venv $(AIRFLOW_VENV)

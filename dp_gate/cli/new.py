@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Mapping
 from datetime import date
 from importlib import resources
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from string import Template
 from typing import Annotated
 
@@ -15,6 +15,7 @@ from dp_gate.cli.common import JsonFlag, emit, say
 from dp_gate.days import Window, shift, today
 from dp_gate.errors import InputError
 
+_TABLE = "data/visits"
 _DAYS = 14
 _ROWS_PER_DAY = 500
 
@@ -22,6 +23,12 @@ _ROWS_PER_DAY = 500
 class Orchestrator(enum.StrEnum):
     DAGSTER = "dagster"
     AIRFLOW = "airflow"
+
+
+_PIPELINES = {
+    Orchestrator.DAGSTER: PurePosixPath("definitions.py"),
+    Orchestrator.AIRFLOW: PurePosixPath("dags/retrain_dag.py"),
+}
 
 
 def new(
@@ -32,16 +39,20 @@ def new(
     """Write a starter policy and pipeline, with a small synthetic table to run them on."""
     yesterday = shift(today(), -1)
     days = Window(shift(yesterday, 1 - _DAYS), yesterday)
-    values = {"first_day": days.first, "yesterday": yesterday, "rows_per_day": _ROWS_PER_DAY}
-    pipeline = {
-        Orchestrator.DAGSTER: "definitions.py",
-        Orchestrator.AIRFLOW: "retrain_dag.py",
-    }[orchestrator]
-    files = {
-        name: _render(name.lstrip("."), values)
-        for name in ("dp-gate.toml", "churn_model.py", pipeline, ".gitignore")
+    pipeline = _PIPELINES[orchestrator]
+    model = pipeline.with_name("churn_model.py")
+    values = {
+        "first_day": days.first,
+        "yesterday": yesterday,
+        "rows_per_day": _ROWS_PER_DAY,
+        "up": ".parent" * len(model.parts),
     }
-    files |= {f"data/visits/{day}.csv": _visits(day) for day in days}
+    files = {"dp-gate.toml": _render("dp-gate.toml", values)}
+    files |= {str(path): _render(path.name, values) for path in (model, pipeline)}
+    ignored = _render("gitignore", values)
+    if not (folder / ".gitignore").exists():
+        files[".gitignore"] = ignored
+    files |= {f"{_TABLE}/{day}.csv": _visits(day) for day in days}
     _write_all(folder, files)
     steps = _render(f"{orchestrator}-steps", values).splitlines()
     if folder != Path():
@@ -49,10 +60,15 @@ def new(
     if json:
         return emit({"folder": str(folder.absolute()), "files": list(files), "next": steps})
     say(f"Wrote a starter project in {folder.absolute()}:")
-    say("  dp-gate.toml    the policy")
-    say("  churn_model.py  the rows, the features and the model")
-    say(f"  {pipeline}  the {orchestrator.title()} pipeline")
-    say(f"  data/visits/    synthetic rows for {days}")
+    for name, purpose in [
+        ("dp-gate.toml", "the policy"),
+        (str(model), "the rows, the features and the model"),
+        (str(pipeline), f"the {orchestrator.title()} pipeline"),
+        (f"{_TABLE}/", f"synthetic rows for {days}"),
+    ]:
+        say(f"  {name:<{len(str(model))}}  {purpose}")
+    if ".gitignore" not in files:
+        say(f"Add to your .gitignore: {' '.join(ignored.splitlines()[1:])}")
     return say("\nTo run it:\n" + "\n".join(f"  {step}" for step in steps))
 
 
@@ -81,7 +97,7 @@ def _visits(day: date) -> str:
 def _write_all(folder: Path, files: dict[str, str]) -> None:
     """Nothing is written if anything is in the way."""
     # Made-up rows must not join a table that is there already.
-    wanted = {name.rpartition("/")[0] or name for name in files}
+    wanted = {_TABLE if name.startswith(_TABLE) else name for name in files}
     if taken := sorted(n for n in wanted if (folder / n).exists() or (folder / n).is_symlink()):
         raise InputError(
             f"{folder.absolute()} already has {', '.join(taken)}, so nothing was written. "

@@ -1,0 +1,54 @@
+"""The gate as an Airflow provider. Importing it does not load torch.
+
+Airflow reads ``provider_info`` while it is itself being imported, so names load on first use.
+"""
+
+import importlib
+import importlib.util
+from typing import TYPE_CHECKING, Any
+
+from dp_gate.errors import MissingExtraError
+
+if importlib.util.find_spec("airflow") is None:
+    raise MissingExtraError.naming("airflow", "The Airflow provider")
+
+if TYPE_CHECKING:
+    from dp_gate.airflow.decorator import gated_model
+    from dp_gate.airflow.hook import DpGateHook
+    from dp_gate.airflow.model import GatedModelOperator, PrivacyReportOperator
+    from dp_gate.airflow.notifier import DpGateNotifier
+    from dp_gate.airflow.retention import (
+        LedgerResetOperator,
+        RetentionExpiryOperator,
+        retention_tasks,
+    )
+    from dp_gate.airflow.runs import describe_run, logical_day
+
+__all__ = [
+    "DpGateHook",
+    "DpGateNotifier",
+    "GatedModelOperator",
+    "LedgerResetOperator",
+    "PrivacyReportOperator",
+    "RetentionExpiryOperator",
+    "describe_run",
+    "gated_model",
+    "logical_day",
+    "retention_tasks",
+]
+
+_HOMES = {
+    "decorator": ("gated_model",),
+    "hook": ("DpGateHook",),
+    "model": ("GatedModelOperator", "PrivacyReportOperator"),
+    "notifier": ("DpGateNotifier",),
+    "retention": ("LedgerResetOperator", "RetentionExpiryOperator", "retention_tasks"),
+    "runs": ("describe_run", "logical_day"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{home}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

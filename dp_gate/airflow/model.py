@@ -1,0 +1,148 @@
+"""The operator that puts the gate inside the task that trains, and the one that reports on it."""
+
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from airflow.sdk import Context
+
+from dp_gate.airflow.base import GateOperator, spend
+from dp_gate.airflow.runs import describe_run
+from dp_gate.errors import InputError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Loader: TypeAlias = Callable[..., "pd.DataFrame"]
+
+
+class GatedModelOperator(GateOperator):
+    """Load the rows, be charged or refused, train, and publish: all in one task.
+
+    No trigger rule, cleared task or backfill can come between the decision and the training.
+    Every try is a release of its own. The task's XCom and its asset's event hold the model's file
+    and the spend.
+
+    Args:
+        model: The model's name in the policy.
+        rows: A function that is given the window. For a union, one for each dataset, by name.
+        python_callable: Is given the grant and then ``op_args`` and ``op_kwargs``, and returns the
+            module that it trained. It and ``rows`` may also ask for context keys, such as ``ti``.
+        segment: The segment, for a per_segment model. Templated.
+        day: The logical day, if not the run's. Templated.
+        policy: The policy file. See :class:`DpGateHook`.
+        dp_gate_conn_id: The connection with the ledger's URL and key. See :class:`DpGateHook`.
+    """
+
+    template_fields: Sequence[str] = ("day", "segment", "op_args", "op_kwargs")
+    shallow_copy_attrs: Sequence[str] = ("python_callable", "rows")
+
+    def __init__(
+        self,
+        *,
+        model: str,
+        rows: Loader | Mapping[str, Loader],
+        python_callable: Callable[..., object],
+        op_args: Collection[Any] | None = None,
+        op_kwargs: Mapping[str, Any] | None = None,
+        segment: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        datasets = self.hook.read_policy().model(model).datasets
+        self.model = model
+        self.rows = dict(rows) if isinstance(rows, Mapping) else {datasets[0]: rows}
+        self.python_callable = python_callable
+        self.op_args = op_args or ()
+        self.op_kwargs = op_kwargs or {}
+        self.segment = segment
+        if set(self.rows) != set(datasets) or not all(map(callable, self.rows.values())):
+            raise InputError(
+                f"rows of {model} must be a function that is given the window; for a union, one "
+                f"for each dataset by its name ({', '.join(datasets)})"
+            )
+        if inspect.iscoroutinefunction(python_callable):
+            raise InputError(f"{model} must be trained by a plain function, not an async one")
+        self._declare(datasets[0], model)
+
+    def execute(self, context: Context) -> dict[str, Any]:
+        hook = self.hook
+        with hook.open() as gate:
+            given = _arguments(self.python_callable, context, self.op_args, self.op_kwargs)
+            grant = gate.reserve(
+                self.model,
+                day=self._day_of(context),
+                segment=self.segment,
+                rows={
+                    dataset: partial(load, **_arguments(load, context, (), {}))
+                    for dataset, load in self.rows.items()
+                },
+                context=describe_run(context),
+            )
+            decision = grant.decision
+            with grant:
+                hook.keep_head(gate)  # now, since a task that is killed stays charged
+                (self.log.warning if decision.would_refuse else self.log.info)(
+                    "%s", decision.message
+                )
+                receipt = grant.publish(self.python_callable(grant, *self.op_args, **given))
+        # Nothing below reads the ledger or the store: a failure here would retrain, at a charge.
+        folder = gate.store.folder(self.model, self.segment)
+        published = {
+            "model_file": str(folder / f"{receipt.day}_r{receipt.release}.safetensors"),
+            "sha256": receipt.sha256,
+            "day": receipt.day,
+            "segment": receipt.segment,
+            "release": receipt.release,
+            "continues_release": receipt.parent,
+            "would_refuse": receipt.would_refuse,
+            "noisy_results": receipt.results,
+            "ledger_head": receipt.head,
+        }
+        worst = max(decision.datasets.values(), key=lambda reading: reading.epsilon)
+        return self._emit(context, published | spend(worst))
+
+
+class PrivacyReportOperator(GateOperator):
+    """Write the privacy report of a ``model``, or of one ``segment`` of it, beside its files."""
+
+    template_fields: Sequence[str] = ("segment",)
+
+    def __init__(self, *, model: str, segment: str | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.model, self.segment = model, segment
+        self._dataset = self.hook.read_policy().model(model).datasets[0]
+        self._declare(self._dataset, "privacy_report")
+
+    def execute(self, context: Context) -> dict[str, Any]:
+        from dp_gate.reporting import write_report
+
+        with self.hook.open() as gate:
+            files = write_report(gate, self.model, segment=self.segment).paths
+            reading = gate.status()[self._dataset].worst
+        return self._emit(context, {"model": self.model, "files": files} | spend(reading))
+
+
+def _arguments(
+    function: Callable[..., object],
+    context: Context,
+    positional: Collection[Any],
+    keywords: Mapping[str, Any],
+) -> dict[str, Any]:
+    """``keywords``, and the context keys that ``function`` asks for after its first argument."""
+    signature = inspect.signature(function)
+    try:
+        taken = signature.bind_partial(None, *positional).arguments
+        wanted = {name: p for name, p in signature.parameters.items() if name not in taken}
+        every = any(p.kind is p.VAR_KEYWORD for p in wanted.values())
+        # As in Airflow's own tasks, a key that this run lacks, such as logical_date, is None.
+        found = {name: None for name in wanted if name in Context.__annotations__}
+        found |= {
+            k: v for k, v in dict(context).items() if k in wanted or (every and k not in taken)
+        }
+        signature.bind(None, *positional, **(found | dict(keywords)))
+    except TypeError as error:  # found before the charge, so that it costs nothing
+        name = getattr(function, "__name__", "the function")
+        raise InputError(f"cannot call {name} with a grant or a window first: {error}") from None
+    return found | dict(keywords)

@@ -1,0 +1,41 @@
+"""The flights example as a DAG."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from dp_gate import Gate
+
+pytestmark = pytest.mark.integration
+
+ROOT = Path(__file__).parents[2]
+
+_PARSE = """
+import sys
+from airflow.dag_processing.dagbag import DagBag
+bag = DagBag("example_pipeline/airflow_dag.py")
+print(list(bag.dags), bag.import_errors, {"torch", "opacus", "dp_accounting"} & set(sys.modules))
+"""
+
+
+def python(environment, *arguments):
+    command = [sys.executable, *arguments]
+    return subprocess.check_output(command, cwd=ROOT, env=environment, text=True).splitlines()
+
+
+def test_parsing_the_dag_imports_no_torch(airflow_home, tmp_path):
+    environment = airflow_home | {"DP_GATE_DEMO": str(tmp_path / "demo")}
+    assert python(environment, "-c", _PARSE)[-1] == "['flights_daily'] {} set()"
+
+
+def test_the_demo_retrains_resets_and_is_refused(airflow_home, tmp_path):
+    environment = airflow_home | {"DP_GATE_DEMO": str(tmp_path / "demo")}
+    printed = python(environment, "-m", "example_pipeline.airflow_demo")
+
+    history = Gate.open(tmp_path / "demo").history("flights")
+    daily = ["reset", "admitted"]
+    extra = ["admitted", "admitted", "refused"]  # the policy leaves room for two more
+    assert list(history["decision"]) == ["admitted"] * 21 + daily + extra + daily
+    assert sum("refused: late_arrival was not retrained" in line for line in printed) == 1
