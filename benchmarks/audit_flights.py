@@ -2,8 +2,8 @@
 
     python benchmarks/audit_flights.py [--json] [--shadow-models N] [--canaries N]
 
-A flight is a record, an aircraft a user and a carrier a tenant. Every setting runs the same DP-SGD,
-so each has the same ε for its own privacy unit. The noise is not seeded.
+A flight is a record, an aircraft a user and a carrier a tenant. Every setting has an ε of about 1
+a release, for its own privacy unit. The noise is not seeded.
 """
 
 import argparse
@@ -21,8 +21,8 @@ from torch import Tensor, nn
 
 from dp_gate import Gate, Grant, training
 from dp_gate.audit import audit_cohort, audit_membership, find_proxies
-from dp_gate.audit.results import spread
-from dp_gate.figures import jsonable, round_up
+from dp_gate.audit.results import Attack, spread
+from dp_gate.figures import jsonable, round_down, round_up
 
 FEATURES = ["carrier", "tailnum", "flight", "dest", "origin", "hour"]
 CODES = 4096  # More than any of the features has values.
@@ -47,11 +47,12 @@ sources.events = {{ kind = "files", path = "events" }}
 [models.late]
 dataset = "flights"
 window_days = 59
-sample_rate = 0.1
-steps = 50
-noise_multiplier = 3.6
 max_grad_norm = 1.0
+{training}
 """
+SAMPLED = "sample_rate = 0.1\nsteps = 50\nnoise_multiplier = 3.6"
+# Sampling from 16 carriers would hide one of them even from the control.
+WHOLE = "sample_rate = 1.0\nsteps = 5\nnoise_multiplier = 10.5"
 UNIT = (
     'unit = {{ columns = ["{}"], renewal = "period", period = "year", max_rows = {}, '
     "units_per_window = {} }}"
@@ -116,10 +117,10 @@ def a_bad_spell(rows: pd.DataFrame) -> pd.DataFrame:
     return rows.assign(late=rows["late"].where(rows["flight_id"] % 10 > 0, 1))
 
 
-def open_gate(folder: Path, forbidden: list[str], unit: str) -> Gate:
+def open_gate(folder: Path, forbidden: list[str], unit: str, training: str) -> Gate:
     folder.mkdir()
     policy = folder / "dp-gate.toml"
-    policy.write_text(POLICY.format(forbidden=json.dumps(forbidden), unit=unit))
+    policy.write_text(POLICY.format(forbidden=json.dumps(forbidden), unit=unit, training=training))
     gate = Gate.open(policy)
     gate.init()
     return gate
@@ -134,6 +135,14 @@ def auc(gate: Gate, rows: pd.DataFrame, march: pd.DataFrame) -> float:
     return float(wins / late.sum() / (~late).sum())
 
 
+def edge(attack: Attack) -> str:
+    return spread(attack.advantage) if attack.informative else "uninformative"
+
+
+def print_row(*cells: str) -> None:
+    print(f"| {' | '.join(cells)} |")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true")
@@ -146,20 +155,20 @@ def main() -> None:
     size: dict[str, Any] = {"canaries": options.canaries, "releases": 1}
 
     with tempfile.TemporaryDirectory() as scratch:
-        gate = open_gate(Path(scratch, "proxies"), ["carrier"], "")
-        flight = audit_membership(gate, "late", **public, **size)
+        gate = open_gate(Path(scratch, "proxies"), ["carrier"], "", SAMPLED)
+        flight = audit_membership(gate, "late", **public, canaries=options.canaries)
         proxies = find_proxies(gate.policy, "late", rows=rows[FEATURES])
         stand_ins = sorted({columns[0] for columns in proxies.stand_ins})
         settings = {
-            "unit: flight": ([], ""),
-            "and carrier forbidden": (["carrier"], ""),
-            "and its stand-ins too": (["carrier", *stand_ins], ""),
-            "unit: aircraft": ([], UNIT.format("tailnum", 20, 3400)),
-            "unit: carrier": ([], UNIT.format("carrier", 1000, 16)),
+            "unit: flight": ([], "", SAMPLED),
+            "and carrier forbidden": (["carrier"], "", SAMPLED),
+            "and its stand-ins too": (["carrier", *stand_ins], "", SAMPLED),
+            "unit: aircraft": ([], UNIT.format("tailnum", 20, 3400), SAMPLED),
+            "unit: carrier": ([], UNIT.format("carrier", 1000, 16), WHOLE),
         }
         found = {}
-        for number, (name, (forbidden, unit)) in enumerate(settings.items()):
-            gate = open_gate(Path(scratch, str(number)), forbidden, unit)
+        for number, (name, setting) in enumerate(settings.items()):
+            gate = open_gate(Path(scratch, str(number)), *setting)
             aircraft = audit_membership(gate, "late", group="tailnum", **public, **size)
             carrier = audit_cohort(
                 gate,
@@ -183,13 +192,33 @@ def main() -> None:
     for proxy in proxies.found:
         mark = ", stands in" if proxy.stands_in else ""
         print(f"{' + '.join(proxy.columns)}: removes {proxy.explained:.0%} of the errors{mark}")
-    print("\n| setting | AUC | aircraft: ε ≥ | advantage | spell: advantage | with no noise |")
-    print("|---" * 6 + "|")
+    print("\n| sees | a flight: advantage | proven | ε ≥ | with no noise | claimed | an aircraft |")
+    print("|---" * 7 + "|")
+    whole = found["unit: flight"][1].attacks
+    for access, attack in flight.attacks.items():
+        print_row(
+            attack.description,
+            edge(attack),
+            round_up(attack.proven_advantage, 2),
+            round_down(attack.epsilon_lower, 2),
+            round_down(attack.control.epsilon_lower, 2),
+            round_up(attack.claimed_epsilon, 2),
+            edge(whole[access]) if access in whole else "",
+        )
+    print("\n| setting | ε | AUC | aircraft: ε ≥ | advantage | spell | with no noise | proven |")
+    print("|---" * 8 + "|")
     for name, (area, aircraft, carrier) in found.items():
         weights = aircraft.attacks["weights"]
-        lower = round_up(weights.epsilon_lower, 2) if weights.informative else "uninformative"
-        edges = " | ".join(map(spread, (weights.advantage, carrier.advantage, carrier.control)))
-        print(f"| {name} | {area:.3f} | {lower} | {edges} |")
+        print_row(
+            name,
+            round_up(weights.claimed_epsilon, 2),
+            f"{area:.3f}",
+            round_down(weights.epsilon_lower, 2),
+            edge(weights),
+            spread(carrier.advantage),
+            spread(carrier.control),
+            "vacuous" if carrier.proven_advantage >= 1 else round_up(carrier.proven_advantage, 2),
+        )
 
 
 FLIGHTS = flights()

@@ -3,8 +3,9 @@
 Each name is imported when it is first used, since the check for proxies needs no torch.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from dp_gate.lazy import exports
 
 if TYPE_CHECKING:
     from dp_gate.audit.cohort import audit_cohort
@@ -14,10 +15,12 @@ if TYPE_CHECKING:
 
 __all__ = ["audit_cohort", "audit_membership", "epsilon_lower_bound", "find_proxies"]
 
-_HOMES = dict(zip(__all__, ["cohort", "membership", "evidence", "proxies"], strict=True))
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+__getattr__ = exports(
+    __name__,
+    {
+        "cohort": ["audit_cohort"],
+        "evidence": ["epsilon_lower_bound"],
+        "membership": ["audit_membership"],
+        "proxies": ["find_proxies"],
+    },
+)

@@ -1,5 +1,7 @@
 """Each adversary's score for each canary. A higher score says "it was trained on"."""
 
+from typing import TypeAlias
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,17 +13,20 @@ from dp_gate.audit.trial import Trained, by_row
 from dp_gate.training.batches import Batch
 from dp_gate.training.optimizer import trainable
 
+Scores: TypeAlias = tuple[Floats, Mask]
+"""An adversary's scores, and the coins that they try to guess."""
+
 QUERIES = 16
 """How many rows an adversary asks about for each canary, with its feature and without."""
 BANDS = 5
+ON_OWN_WEIGHT = ("every_step", "weights", "many_releases")
+"""The attacks on gradient canaries, which do not affect each other."""
 
 _ROWS_AT_ONCE = 512
 
 
-def attack(
-    trained: Trained, planted: Planted, *, weights_only: bool
-) -> dict[str, tuple[Floats, Mask]]:
-    """By access, the scores and the coins that they try to guess."""
+def attack(trained: Trained, planted: Planted, *, weights_only: bool) -> dict[str, Scores]:
+    """By access."""
     plan = planted.plan
     found = {"weights": (planted.weights.weight.detach()[:, 0].cpu().double(), plan.gradient)}
     if not weights_only:

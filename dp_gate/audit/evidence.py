@@ -15,6 +15,7 @@ Mask = npt.NDArray[np.bool_]
 
 # The shares of the canaries that an attack guesses on. They are fixed before any score is seen.
 _SHARES = (1 / 2, 1 / 4, 1 / 8, 1 / 16, 1 / 32, 1 / 64)
+_CUTS = (1 / 2, 3 / 8, 1 / 4, 1 / 8)
 
 
 class Interval(NamedTuple):
@@ -70,13 +71,29 @@ def _raised(
     return float(optimize.brentq(excess, floor, 30, xtol=1e-7))
 
 
-def false_alarm_rate(attacks: int, canaries: int, delta: float, confidence: float) -> float:
-    """The chance allowed for any of an audit's bounds on ε to be too high.
+def advantage_lower_bound(
+    scores: Floats, members: Mask, *, error: float, random: np.random.Generator
+) -> float:
+    """The largest advantage that the scores rule out, for canaries that share no weight.
+
+    Each such canary goes through a copy of the mechanism with its own sampling and noise. However
+    guesses are made from what comes out, no more are right than of independent ones that are each
+    right with chance (1 + advantage) / 2. This is sharper than ε, which only rare events show.
+    """
+    ranked = _ranked(scores, members, random)
+    cuts = (int(share * len(ranked)) for share in _CUTS)
+    correct = max(int(ranked[:cut].sum() + (~ranked[cut:]).sum()) for cut in cuts)
+    low, _ = exact_interval(correct, len(ranked), 2 * error / len(_CUTS))
+    return max(0.0, 2 * float(low) - 1)
+
+
+def false_alarm_rate(bounds: int, canaries: int, delta: float, confidence: float) -> float:
+    """The chance allowed for any of an audit's lower bounds to be too high.
 
     A bound can page someone, and at 5% a daily audit could do so by luck every few weeks. So the
     rate is the least that leaves room for δ, which takes about canaries × δ / 5 of each bound's.
     """
-    room = attacks * 2 * len(_SHARES) * canaries * delta / 5
+    room = bounds * 2 * len(_SHARES) * canaries * delta / 5
     return min(next((rate for rate in (0.001, 0.01) if rate >= room), 1), 1 - confidence)
 
 
@@ -98,13 +115,12 @@ def measure(
     epsilon_error: float,
     random: np.random.Generator,
 ) -> Edge:
-    """Judge scores that should be higher for members. NaN counts as the lowest score.
+    """Judge scores that should be higher for members.
 
     Each interval holds at ``confidence``. The bound on ε is too high with a chance of at most
     ``epsilon_error``, which is shared out among the numbers of guesses that are tried.
     """
-    known = np.where(np.isnan(scores), -np.inf, scores)
-    ranked = members[np.lexsort((random.random(len(known)), -known))]
+    ranked = _ranked(scores, members, random)
     hits, false = np.r_[0, np.cumsum(ranked)], np.r_[0, np.cumsum(~ranked)]
     error = 1 - confidence
     return Edge(
@@ -112,6 +128,12 @@ def measure(
         true_positive_rates=_rates(hits, false, error),
         epsilon_lower=_best_bound(ranked, delta, epsilon_error),
     )
+
+
+def _ranked(scores: Floats, members: Mask, random: np.random.Generator) -> Mask:
+    """The coins from the highest score down, with ties in random order and NaN last."""
+    known = np.where(np.isnan(scores), -np.inf, scores)
+    return members[np.lexsort((random.random(len(known)), -known))]
 
 
 def _best_bound(ranked: Mask, delta: float, error: float) -> float:

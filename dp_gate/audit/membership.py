@@ -5,12 +5,19 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
-from dp_gate.accounting.composition import compose
-from dp_gate.audit.attacks import attack
+from dp_gate.accounting.composition import Composition, compose
+from dp_gate.audit import record
+from dp_gate.audit.attacks import ON_OWN_WEIGHT, Scores, attack
 from dp_gate.audit.canaries import Plan, Planted
-from dp_gate.audit.evidence import Floats, Mask, check_confidence, false_alarm_rate, measure
+from dp_gate.audit.evidence import (
+    advantage_lower_bound,
+    check_confidence,
+    false_alarm_rate,
+    measure,
+)
 from dp_gate.audit.results import SEES, Attack, MembershipAudit
 from dp_gate.audit.rows import (
+    Indices,
     Population,
     Rows,
     RowsAre,
@@ -24,7 +31,6 @@ from dp_gate.audit.trial import Progress, Setup, Train, train
 from dp_gate.errors import InputError
 from dp_gate.figures import counted
 from dp_gate.gate import Gate
-from dp_gate.ledger.entries import Note
 from dp_gate.policy import schedule
 
 _FEWEST = 20
@@ -54,13 +60,13 @@ def audit_membership(
     """Attack ``recipe`` under the policy's settings for ``model``, and record what was found.
 
     It trains ``releases`` times, and once more with no noise. Nothing is charged or published.
-    A lower bound above the claim opens an incident, and ``failed`` is then true.
+    A lower bound above what is proven opens an incident, and ``failed`` is then true.
 
     Args:
         recipe: The function that takes a grant and trains, or its name as ``module:function``.
         canaries: How many there are of each kind. A coin includes each.
         releases: How many releases one of the adversaries watches.
-        confidence: Of the intervals. The bounds on ε hold together at this or more.
+        confidence: Of the intervals. The lower bounds hold together at this or more.
         group: A column, such as the user's, whose rows go in or out together.
         seed: For the canaries and their coins. The trainer's noise stays its own.
         context: Kept with the result; a ``run_url`` in it goes into the alert.
@@ -84,7 +90,7 @@ def audit_membership(
         raise InputError(f"the audit's rows hold {counted(found, group or 'unit')}; it needs more")
     plan = Plan.draw(groups, canaries, random)
 
-    runs: list[dict[str, tuple[Floats, Mask]]] = []
+    runs: list[dict[str, Scores]] = []
     with importing_from(policy):
         function = function_of(recipe)
         for settings in [setup.without_noise(), *[setup] * releases]:
@@ -101,34 +107,20 @@ def audit_membership(
             control["weights"],
         )
 
-    # Advantage is a distance, so that of k units is at most k times that of one.
-    size = int(pd.Series(owners).groupby(groups).nunique().max())
     proofs = {count: compose({setup.training: count}, setup.delta) for count in {1, releases}}
-    attacks, false_alarm = {}, false_alarm_rate(len(scores), canaries, setup.delta, confidence)
+    bounds = len(scores) + len(scores.keys() & ON_OWN_WEIGHT)
+    false_alarm, attacks = false_alarm_rate(bounds, canaries, setup.delta, confidence), {}
     for access in filter(scores.__contains__, SEES):
-        edge, without_noise = (
-            measure(
-                *run[access],
-                delta=setup.delta,
-                confidence=confidence,
-                epsilon_error=false_alarm / len(scores),
-                random=random,
-            )
-            for run in (scores, control)
-        )
-        proof = proofs[releases if access == "many_releases" else 1]
-        attacks[access] = Attack(
-            **vars(edge),
-            access=access,
-            canaries=len(scores[access][1]),
-            releases=proof.releases,
-            claimed_epsilon=proof.tight,
-            proven_advantage=min(1.0, size * proof.advantage),
-            proven_true_positive_rates={
-                rate: bound if size == 1 else min(1.0, rate + size * proof.advantage)
-                for rate, bound in proof.true_positive_rates.items()
-            },
-            control=without_noise,
+        attacks[access] = _judge(
+            access,
+            scores[access],
+            control[access],
+            proof=proofs[releases if access == "many_releases" else 1],
+            distance=_distance(owners, groups, copied=access != "ordinary"),
+            delta=setup.delta,
+            confidence=confidence,
+            error=false_alarm / bounds,
+            random=random,
         )
     exposure = policy.models[model].exposure
     result = MembershipAudit(
@@ -146,18 +138,53 @@ def audit_membership(
         scheduled_releases=schedule.scheduled_releases(setup.dataset, policy.models[model]),
         group=group,
     )
-    _record(gate, result, dict(context or {}))
-    return result
+    repeat = record.command(result, recipe, rows)
+    return record.keep(gate, result, {"context": dict(context or {}), "command": repeat})
 
 
-def _record(gate: Gate, result: MembershipAudit, context: dict[str, str]) -> None:
-    topic = "audit" if result.group is None else "group_audit"
-    datasets, incident = gate.policy.models[result.model].datasets, f"audit_failed/{result.model}"
-    about = {"datasets": datasets, "model": result.model, "context": context}
-    with gate.ledger.write(audit=False) as transaction:
-        entry = transaction.append(Note(topic=topic, data=result.to_json() | about))
-        if result.failed:
-            details = about | {"message": result.summary, "entry": entry.seq}
-            transaction.outbox.fire(incident, "audit_failed", details)
-        elif result.informative and result.group is None:
-            transaction.outbox.resolve(incident)
+def _distance(owners: Indices, groups: Indices, *, copied: bool) -> int:
+    """The most units that must be added or removed to put one canary in."""
+    most = int(pd.Series(owners).groupby(groups).nunique().max())
+    # A unit that keeps rows of other groups is removed and added again. A copy is a new unit.
+    split = not copied and pd.Series(groups).groupby(owners).nunique().max() > 1
+    return 2 * most if split else most
+
+
+def _judge(
+    access: str,
+    noisy: Scores,
+    control: Scores,
+    *,
+    proof: Composition,
+    distance: int,
+    delta: float,
+    confidence: float,
+    error: float,
+    random: np.random.Generator,
+) -> Attack:
+    edge, without_noise = (
+        measure(*run, delta=delta, confidence=confidence, epsilon_error=error, random=random)
+        for run in (noisy, control)
+    )
+    at_least, control_at_least = (
+        advantage_lower_bound(*run, error=error, random=random) if access in ON_OWN_WEIGHT else None
+        for run in (noisy, control)
+    )
+    # Advantage is a distance, so that of k units is at most k times that of one.
+    advantage = min(1.0, distance * proof.advantage)
+    return Attack(
+        **vars(edge),
+        access=access,
+        canaries=len(noisy[1]),
+        releases=proof.releases,
+        claimed_epsilon=proof.tight,
+        advantage_lower=at_least,
+        proven_advantage=advantage,
+        proven_true_positive_rates={
+            rate: bound if distance == 1 else min(1.0, rate + advantage)
+            for rate, bound in proof.true_positive_rates.items()
+        },
+        control=without_noise,
+        control_refutes=without_noise.epsilon_lower > proof.tight
+        or (control_at_least or 0) > advantage,
+    )

@@ -5,7 +5,7 @@ from typing import Any
 
 from dp_gate.accounting.mechanisms import DpSgd, describe, to_stored
 from dp_gate.audit.evidence import Edge, Interval
-from dp_gate.figures import counted, delta_text, jsonable, round_up
+from dp_gate.figures import counted, delta_text, jsonable, round_down, round_up
 
 SEES = {
     "every_step": "every step's noisy gradient",
@@ -37,14 +37,24 @@ class Attack(Edge):
     releases: int
     claimed_epsilon: float
     """The tight ε of those runs, for one privacy unit."""
+    advantage_lower: float | None
+    """A lower bound that holds with those on ε. None where canaries affect each other."""
     proven_advantage: float
     proven_true_positive_rates: dict[float, float]
     control: Edge
     """The same attack on one run with no noise."""
+    control_refutes: bool
+    """Whether that run would have refuted the claim."""
 
     @property
     def informative(self) -> bool:
-        return self.control.epsilon_lower > 0 or self.epsilon_lower > 0
+        return self.control.epsilon_lower > 0 or self.epsilon_lower > 0 or self.refutes
+
+    @property
+    def refutes(self) -> bool:
+        """Whether the mechanism that is charged for could not have given this edge."""
+        too_sure = self.epsilon_lower > self.claimed_epsilon
+        return too_sure or (self.advantage_lower or 0) > self.proven_advantage
 
     @property
     def description(self) -> str:
@@ -55,7 +65,20 @@ class Attack(Edge):
         for table, key in [(data, "proven_"), (data, ""), (data["control"], "")]:
             rates = table[f"{key}true_positive_rates"]
             table[f"{key}true_positive_rates"] = {f"{rate:g}": rates[rate] for rate in rates}
-        return data | {"informative": self.informative, "description": self.description}
+        return data | {
+            "informative": self.informative,
+            "refutes": self.refutes,
+            "description": self.description,
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class Failure:
+    """A failed audit: its ledger entry and its size."""
+
+    entry: int
+    canaries: int
+    releases: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,7 +105,7 @@ class _Audit:
 @dataclass(frozen=True, kw_only=True)
 class MembershipAudit(_Audit):
     epsilon_confidence: float
-    """At which all the bounds on ε hold together."""
+    """At which all the lower bounds hold together."""
     delta: float
     attacks: dict[str, Attack]
     """By access."""
@@ -92,6 +115,16 @@ class MembershipAudit(_Audit):
     """How many releases of the model the schedule puts a unit in."""
     group: str | None
     """The column whose rows went in or out together, if not the privacy unit's."""
+    standing_failure: Failure | None = None
+    """An earlier failure that this audit is too weak to clear."""
+
+    @property
+    def canaries(self) -> int:
+        return self.attacks["weights"].canaries
+
+    @property
+    def releases(self) -> int:
+        return max(attack.releases for attack in self.attacks.values())
 
     @property
     def claimed_epsilon(self) -> float:
@@ -103,7 +136,7 @@ class MembershipAudit(_Audit):
 
     @property
     def above_claim(self) -> list[Attack]:
-        return [a for a in self.attacks.values() if a.epsilon_lower > a.claimed_epsilon]
+        return [a for a in self.attacks.values() if a.refutes]
 
     @property
     def failed(self) -> bool:
@@ -113,45 +146,78 @@ class MembershipAudit(_Audit):
     @property
     def could_fail(self) -> bool:
         """Whether a trainer with no noise at all would have been caught."""
-        return any(a.control.epsilon_lower > a.claimed_epsilon for a in self.attacks.values())
+        return any(attack.control_refutes for attack in self.attacks.values())
+
+    @property
+    def finding(self) -> str:
+        """What refutes the claim, as a clause. It is empty if nothing does."""
+        if not self.failed:
+            return ""
+        worst = max(self.above_claim, key=lambda a: a.epsilon_lower - a.claimed_epsilon)
+        shows = self._bound(worst)
+        if worst.epsilon_lower <= worst.claimed_epsilon:
+            shows = (
+                f"an advantage of at least {round_down(worst.advantage_lower or 0)} at "
+                f"{level(self.epsilon_confidence)}, against a proven bound of "
+                f"{round_up(worst.proven_advantage)} ({counted(worst.releases, 'release')})"
+            )
+        return f"an adversary who sees {worst.description} shows {shows}"
 
     @property
     def summary(self) -> str:
-        if not self.informative:
+        if self.failed:
             return (
+                f"The audit of {self.model} failed: {self.finding}. The trainer leaks more than it "
+                "is charged for. Stop its retrains, and do not rely on the ε of its releases until "
+                "the cause is found."
+            )
+        if self.informative:
+            text = f"{self._verdict()} {self._own_edge()}"
+        else:
+            text = (
                 f"The audit of {self.model} is uninformative: the attacks found nothing even with "
                 "no noise, so it shows neither a leak nor safety. It needs enough canaries that "
                 "are sampled at least once, and a δ below about 1e-4."
             )
-        worst = max(self.above_claim or self.attacks.values(), key=lambda a: a.epsilon_lower)
-        bound = (
-            f"ε ≥ {round_up(worst.epsilon_lower)} at {level(self.epsilon_confidence)}, against a "
-            f"claim of {round_up(worst.claimed_epsilon)} (δ {delta_text(self.delta)}, tight, "
-            f"{counted(worst.releases, 'release')})"
-        )
-        if self.failed:
-            return (
-                f"The audit of {self.model} failed: an adversary who sees {worst.description} "
-                f"shows {bound}. The trainer leaks more than it is charged for. Stop its "
-                "retrains, and do not rely on the ε of its releases until the cause is found."
+        if failure := self.standing_failure:
+            text += (
+                f" The failed audit of entry {failure.entry} stands. To clear it, pass one that "
+                f"could fail, with at least {failure.canaries:,} canaries and "
+                f"{counted(failure.releases, 'release')}."
             )
+        return text
+
+    def _bound(self, attack: Attack) -> str:
+        return (
+            f"ε ≥ {round_down(attack.epsilon_lower)} at {level(self.epsilon_confidence)}, against "
+            f"a claim of {round_up(attack.claimed_epsilon)} (δ {delta_text(self.delta)}, tight, "
+            f"{counted(attack.releases, 'release')})"
+        )
+
+    def _verdict(self) -> str:
+        bound = self._bound(max(self.attacks.values(), key=lambda attack: attack.epsilon_lower))
         if self.group is not None:
-            verdict = (
+            return (
                 f"For all rows of one {self.group} together, the attacks on {self.model} show "
                 f"{bound} that is made for one privacy unit only."
             )
-        else:
-            verdict = f"No attack on {self.model} refutes the claim: they show {bound}."
-            if not self.could_fail:
-                verdict += " With this few canaries, not even a run with no noise would refute it."
+        weak = " With this few canaries, not even a run with no noise would refute it."
+        verdict = f"No attack on {self.model} refutes the claim: they show {bound}."
+        return verdict if self.could_fail else verdict + weak
+
+    def _own_edge(self) -> str:
         own = self.attacks[self.exposed]
         if not own.informative:
-            return f"{verdict} The attack that sees {own.description} is uninformative."
-        by_chance = own.advantage.low <= own.proven_advantage < own.advantage.point
+            return f"The attack that sees {own.description} is uninformative."
+        remark = ""
+        if own.advantage.low > own.proven_advantage:
+            remark = ", which is below that interval: audit again with more canaries"
+        elif own.advantage.point > own.proven_advantage:
+            remark = ", within that interval"
         return (
-            f"{verdict} On {self.rows_are} rows, an adversary who sees {own.description} has an "
-            f"advantage of {spread(own.advantage)} in one release; the proven bound is "
-            f"{round_up(own.proven_advantage, 2)}{', within that interval' if by_chance else ''}."
+            f"On {self.rows_are} rows, an adversary who sees {own.description} has an advantage "
+            f"of {spread(own.advantage)} in one release; the proven bound is "
+            f"{round_up(own.proven_advantage, 2)}{remark}."
         )
 
     def to_json(self) -> dict[str, Any]:
@@ -161,7 +227,10 @@ class MembershipAudit(_Audit):
         return data | {
             "mechanism": to_stored(self.mechanism),
             "ordinary": ordinary,
-            "canaries": self.attacks["weights"].canaries,
+            "canaries": self.canaries,
+            "releases": self.releases,
+            "ran": self.ran,
+            "finding": self.finding,
             "claimed_epsilon": jsonable(self.claimed_epsilon),
             "informative": self.informative,
             "failed": self.failed,
@@ -194,8 +263,9 @@ class CohortAudit(_Audit):
     def summary(self) -> str:
         measured = (
             f"On {self.rows_are} rows, an adversary who sees the weights has an advantage of "
-            f"{spread(self.advantage)} at {level(self.confidence)}, and of {spread(self.control)} "
-            f"with no noise. For a tenant of {counted(self.tenant_units, 'unit')} the proven bound"
+            f"{spread(self.advantage)} in one release, at {level(self.confidence)}, and of "
+            f"{spread(self.control)} with no noise. For a tenant of "
+            f"{counted(self.tenant_units, 'unit')} the proven bound"
         )
         bound = "vacuous" if self.proven_advantage >= 1 else round_up(self.proven_advantage, 2)
         if self.leaks:
@@ -213,6 +283,7 @@ class CohortAudit(_Audit):
         data: dict[str, Any] = jsonable(self)
         return data | {
             "mechanism": to_stored(self.mechanism),
+            "ran": self.ran,
             "leaks": self.leaks,
             "informative": self.informative,
             "summary": self.summary,

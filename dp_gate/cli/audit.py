@@ -17,11 +17,12 @@ from dp_gate.cli.common import (
     say,
 )
 from dp_gate.errors import InputError
-from dp_gate.figures import counted, delta_text, jsonable, percent, round_up
+from dp_gate.figures import counted, delta_text, jsonable, percent, round_down, round_up
 
 if TYPE_CHECKING:
     from dp_gate.audit.proxies import Proxies
     from dp_gate.audit.results import MembershipAudit
+    from dp_gate.gate import Gate
 
 
 class Test(StrEnum):
@@ -98,7 +99,7 @@ def audit(
 ) -> None:
     """Measure attacks on a model's training, using public or synthetic rows. It spends nothing.
 
-    Exits 3 if an attack refutes the claimed ε, or if the rows may be private.
+    Exits 3 if an attack refutes the claim, or if the rows may be private.
     """
     known = set().union(*_OPTIONS.values())
     given = {name: value for name, value in locals().items() if name in known and value is not None}
@@ -111,10 +112,7 @@ def audit(
     if test is Test.proxies:
         return _show_proxies(audits.find_proxies(gate.policy, model, **given), json)
     if rows is None or recipe is None:
-        raise InputError(
-            f"an audit needs a recipe and rows: dp-gate audit {model} --recipe pipeline:train "
-            "--rows FILE --rows-are public"
-        )
+        raise InputError(f"an audit needs a recipe and rows. {_example(gate, model, test)}")
     given |= {"rows_are": rows_are and rows_are.value, "progress": _progress}
     if test is Test.cohort:
         tested = audits.audit_cohort(gate, model, **given)
@@ -132,6 +130,17 @@ def audit(
     return None
 
 
+def _example(gate: "Gate", model: str, test: Test) -> str:
+    from dp_gate.audit.record import last_command
+
+    if test is Test.membership and (last := last_command(gate, model)):
+        return f"To repeat the last one:\n{last}"
+    return (
+        f"For example:\ndp-gate audit {model} --test {test} --recipe pipeline:train --rows FILE "
+        "--rows-are public"
+    )
+
+
 def _progress(number: int, total: int) -> None:
     if sys.stderr.isatty():
         print(f"Run {number} of {total}", file=sys.stderr)
@@ -140,13 +149,12 @@ def _progress(number: int, total: int) -> None:
 def _show_membership(result: "MembershipAudit") -> None:
     from dp_gate.audit.results import level, spread
 
-    canaries = result.attacks["weights"].canaries
-    say(f"Ran {result.ran}, with {canaries:,} canaries of each kind.\n")
+    say(f"Ran {result.ran}, with {result.canaries:,} canaries of each kind.\n")
     bounds = Table("the adversary sees", "ε at least", "with no noise", "claimed ε", box=None)
     edges = Table("", "advantage", "proven", "TPR at 1% FPR", "proven", box=None)
     for attack in result.attacks.values():
-        lower = round_up(attack.epsilon_lower) if attack.informative else "uninformative"
-        figures = round_up(attack.control.epsilon_lower), round_up(attack.claimed_epsilon)
+        lower = round_down(attack.epsilon_lower) if attack.informative else "uninformative"
+        figures = round_down(attack.control.epsilon_lower), round_up(attack.claimed_epsilon)
         bounds.add_row(attack.description, lower, *figures)
         if attack.informative:
             edges.add_row(

@@ -7,6 +7,7 @@ import dagster as dg
 
 from dp_gate.dagster import names
 from dp_gate.dagster.failures import step_failures
+from dp_gate.dagster.imports import ImportPath
 from dp_gate.dagster.resource import GateResource
 from dp_gate.errors import DpGateError
 
@@ -31,8 +32,9 @@ def audit_asset(
 ) -> dg.AssetsDefinition:
     """``dp-gate audit`` as the asset ``dp_gate/<dataset>/privacy_audit/<model>``.
 
-    Its check fails with a warning if the audit is uninformative. If an attack refutes the claim,
-    on-call is paged, and the check and the step fail.
+    Its check fails with a warning if the audit is too weak to catch a trainer with no noise, or to
+    clear an earlier failure. If an attack refutes the claim, on-call is paged, and the check and
+    the step fail.
 
     Args:
         recipe: The function that takes a grant and trains, or its name as ``module:function``.
@@ -47,11 +49,13 @@ def audit_asset(
     dataset = (gate or GateResource()).read_policy().model(model).datasets[0]
     key = asset_options.get("key") or names.key(dataset, "privacy_audit", model)
     asset_options.setdefault("group_name", names.identifier(dataset, "privacy"))
+    import_path = ImportPath()
 
     def privacy_audit(context: dg.AssetExecutionContext, dp_gate: GateResource) -> Iterator[Any]:
         """Membership attacks on the model's training, measured on public or synthetic rows."""
         from dp_gate.audit import audit_membership
 
+        import_path.restore()
         with step_failures(context):
             result = audit_membership(
                 dp_gate.open(context),
@@ -70,13 +74,13 @@ def audit_asset(
                 yield dg.Output(None, metadata=metadata)
             yield dg.AssetCheckResult(
                 check_name=CHECK,
-                passed=result.informative and not result.failed,
+                passed=result.could_fail and not (result.failed or result.standing_failure),
                 severity=dg.AssetCheckSeverity["ERROR" if result.failed else "WARN"],
                 description=result.summary,
                 metadata=metadata,
             )
             if result.failed:
-                # A retry that passed by luck would resolve the incident.
+                # A retry that passed by luck would end the incident.
                 raise DpGateError(result.summary)
 
     check = dg.AssetCheckSpec(CHECK, asset=key, description="No attack refutes the claimed ε.")

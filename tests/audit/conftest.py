@@ -71,13 +71,16 @@ def recipe(noises):
 
 @pytest.fixture
 def too_little_noise(monkeypatch):
-    """Break the trainer, so that it adds a twentieth of the noise that it is charged for."""
+    """Break the trainer, so that it adds a share of the noise that it is charged for."""
     honest = Noise.add_gaussian
 
-    def stingy(self, values, *, std):
-        return honest(self, values, std=std / 20)
+    def skimp(share=1 / 20):
+        def stingy(self, values, *, std):
+            return honest(self, values, std=std * share)
 
-    return lambda: monkeypatch.setattr(Noise, "add_gaussian", stingy)
+        monkeypatch.setattr(Noise, "add_gaussian", stingy)
+
+    return skimp
 
 
 @pytest.fixture

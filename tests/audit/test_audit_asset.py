@@ -1,8 +1,7 @@
 import dagster as dg
 import pytest
 
-from dp_gate.dagster import GateResource
-from dp_gate.dagster.audit import audit_asset
+from dp_gate.dagster import GateResource, audit_asset
 
 
 @pytest.fixture

@@ -1,3 +1,4 @@
+import shlex
 import subprocess
 import sys
 
@@ -57,6 +58,16 @@ def test_refuted_claim_exits_3_and_reaches_the_report(audit, small, too_little_n
     assert failed.code == 3
     assert "The audit of ranker failed" in failed.out
     assert "The audit contradicts the claim" in small.cli("report", "ranker").out
+
+
+def test_bare_command_of_the_page_prints_one_that_repeats_the_audit(audit, small, notes):
+    assert "For example" in small.cli("audit", "ranker").err
+    (small.folder / "public.csv").rename(small.folder / "it's public.csv")
+    audit("it's public.csv")
+    bare = small.cli("audit", "ranker")
+    assert bare.code == 2
+    assert small.cli(*shlex.split(bare.err.splitlines()[-1])[1:]).code == 0
+    assert [(note["canaries"], note["releases"]) for note in notes(small.gate)] == [(400, 1)] * 2
 
 
 @pytest.mark.parametrize("declared", [(), ("--rows-are", "private")])

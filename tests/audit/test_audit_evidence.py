@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from dp_gate.audit import epsilon_lower_bound
-from dp_gate.audit.evidence import measure
+from dp_gate.audit.evidence import advantage_lower_bound, measure
 from dp_gate.errors import InputError
 
 
@@ -44,6 +44,18 @@ def test_trying_many_numbers_of_guesses_raises_no_more_false_alarms():
     bounds = np.array([edge.epsilon_lower for edge in edges(respond, 100)])
     assert (bounds > 1).mean() <= 0.1
     assert np.median(bounds) > 0.6
+
+
+@pytest.mark.parametrize("sampled", [1.0, 0.5])
+def test_bound_on_the_advantage_is_rarely_above_the_truth_and_not_far_below(sampled):
+    """A member is either exposed or looks like the rest, so its chance of that is the advantage."""
+    random, truth, bounds = np.random.default_rng(2), sampled / 2, []
+    for _ in range(300):
+        members = random.random(1000) < 0.5
+        scores = (members & (random.random(1000) < truth)).astype(float)
+        bounds.append(advantage_lower_bound(scores, members, error=0.1, random=random))
+    assert (np.array(bounds) > truth).mean() <= 0.1
+    assert np.median(bounds) > truth - 0.08
 
 
 def test_intervals_cover_the_true_edge_of_a_gaussian_shift():

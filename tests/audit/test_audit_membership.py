@@ -59,7 +59,7 @@ def test_healthy_trainer_passes_and_every_adversary_wins_without_noise(
 
 
 def test_edge_on_the_weights_is_the_gaussian_optimum_and_grows_with_releases(small, run, recipe):
-    gate = small.init(model={"sample_rate": 1.0, "steps": 4})
+    gate = small.init(model={"sample_rate": 1.0, "steps": 4, "noise_multiplier": 4.0})
     plain = partial(recipe, optimizer=partial(torch.optim.SGD, lr=0.1))
     attacks = run(gate, recipe=plain, canaries=4000, releases=9).attacks
     for access, mu in [("every_step", 0.5), ("weights", 0.5), ("many_releases", 1.5)]:
@@ -87,6 +87,33 @@ def test_trainer_with_far_too_little_noise_is_caught_and_pages_until_an_audit_pa
     assert len(incidents(gate)) == 1
     assert not run(gate).failed
     assert incidents(gate) == []
+
+
+def test_trainer_with_half_the_noise_is_caught_by_its_advantage_where_epsilon_shows_nothing(
+    small, run, too_little_noise, incidents
+):
+    gate = small.init(model={"sample_rate": 1.0, "steps": 4, "noise_multiplier": 4.0})
+    too_little_noise(1 / 2)
+    result = run(gate, canaries=2000)
+    assert all(a.epsilon_lower < a.claimed_epsilon for a in result.attacks.values())
+    # μ is 1 where 1/2 is charged for, and the advantage is 2Φ(μ/2) − 1.
+    assert 0.1974 < result.attacks["every_step"].advantage_lower < 0.3829
+    assert "against a proven bound of 0.198" in incidents(gate)[0].details["message"]
+
+
+@pytest.mark.parametrize("weaker", [{"canaries": 399, "releases": 2}, {"releases": 1}])
+def test_smaller_audit_does_not_clear_a_failure(
+    small, run, too_little_noise, monkeypatch, incidents, notes, weaker
+):
+    gate = small.init()
+    too_little_noise()
+    run(gate, releases=2)
+    monkeypatch.undo()
+    result = run(gate, **weaker)
+    assert not result.failed
+    assert "with at least 400 canaries and 2 releases" in result.summary
+    assert len(incidents(gate)) == 1
+    assert [note["failed"] for note in notes(gate)] == [True]
 
 
 def test_trainer_that_clips_rows_where_it_should_clip_units_is_caught(small, run, monkeypatch):
@@ -123,7 +150,7 @@ def test_each_adversary_is_uninformative_by_itself(small, run, recipe):
 
 
 def test_audit_too_small_to_refute_the_claim_says_so(small, run):
-    result = run(small.init(model={"noise_multiplier": 0.8}), canaries=100)
+    result = run(small.init(model={"noise_multiplier": 0.6}), canaries=100)
     assert not result.could_fail
     assert "not even a run with no noise would refute it" in result.summary
 
@@ -139,6 +166,11 @@ def test_user_with_many_records_is_exposed_without_paging_until_it_is_the_unit(
 
     by_user = project_in(tmp_path / "by_user").edit(**small.settings).init(dataset=BY_USER)
     assert run(by_user, group="user").above_claim == []
+
+
+def test_group_that_is_part_of_a_unit_is_bounded_as_a_replaced_unit(small, run):
+    attacks = run(small.init(dataset=BY_USER), group="event_id", canaries=20).attacks
+    assert attacks["ordinary"].proven_advantage == 2 * attacks["weights"].proven_advantage
 
 
 def test_audit_charges_nothing_and_publishes_nothing(small, run, recipe):
