@@ -114,23 +114,40 @@ def _recovery_lines(outcome: "Recovery") -> list[str]:
         if outcome.done:
             return [f"{whole}, and the derived tables are rebuilt. No spend was written off."]
         return [f"{whole}, if the head that you gave is the latest. To vouch for that, {approve}."]
-    known = f", up to entry {outcome.lost_up_to}" if outcome.lost_up_to > outcome.kept else ""
-    lines = [f"The ledger is whole up to entry {outcome.kept}. What came after is lost{known}."]
+    last = f"entry {outcome.kept}"
+    if outcome.kept_at:
+        last += f" ({outcome.kept_at:%Y-%m-%d %H:%M:%SZ})"
+    if outcome.unconfirmed_head:
+        after = "Without the head folder, nothing shows whether more came after it."
+        account = (
+            "Copy the head folder from a host that has the latest. Or, if you know that this "
+            f"database was not put back from a backup, {approve} and "
+            f"--head {outcome.unconfirmed_head}"
+        )
+    else:
+        known = f", up to entry {outcome.lost_up_to}" if outcome.lost_up_to > outcome.kept else ""
+        after = f"What came after is lost{known}."
+        account = (
+            "Account for every entry. Put back a backup that reaches the head, or give --from an "
+            "export that holds the damaged entries."
+        )
+    found = f"The ledger is whole up to {last}. {after}"
+    if not outcome.kept:
+        found = "No whole entry is left in the database at ledger.url."
     cohorts = f"live cohort through {outcome.exhausted_through}"
     if not outcome.done:
         return [
-            *lines,
+            found,
             "Nothing was changed. There are two ways back:",
-            "  1. Account for every entry. Put back a backup that reaches the head, or give "
-            "--from an export that holds the damaged entries. If only the head folder is lost, "
-            "copy it from another host or give the latest head as --head.",
-            f"  2. Count every {cohorts} as having spent its whole budget: {approve}.",
+            f"  1. {account}",
+            f"  2. Count every {cohorts} as having spent its whole budget: {approve}. This "
+            "cannot be undone, and every retrain whose window holds one of them is then refused.",
         ]
+    since = f"made after {last}" if outcome.kept else "ever made"
     return [
-        *lines,
+        found,
         f"Every {cohorts} now counts as having spent its whole budget.",
-        f"Next, repeat every `dp-gate erase` made after entry {outcome.kept}, and run "
-        "`dp-gate expire` for each dataset.",
+        f"Next, repeat every `dp-gate erase` {since}, and run `dp-gate expire` for each dataset.",
     ]
 
 

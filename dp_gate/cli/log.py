@@ -36,7 +36,7 @@ def log(
         return emit({"head": head, "entries": listed})
     for entry in entries:
         line = f"{entry.seq:>6}  {entry.at:%Y-%m-%d %H:%M:%SZ}  {entry.actor}  "
-        line += f"{entry.body.kind:<8} {_summary(entry.body)}"
+        line += f"{entry.body.kind:<10} {_summary(entry.body)}"
         say("".join(char if char.isprintable() else " " for char in line))
     return None
 

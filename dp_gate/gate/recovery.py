@@ -31,6 +31,10 @@ class Recovery:
     done: bool
     kept: int
     """The last entry that is whole."""
+    kept_at: datetime | None = None
+    """When that entry was written."""
+    unconfirmed_head: str | None = None
+    """The database's own head, where no entry is known to be lost but the head folder is."""
     lost_up_to: int | None = None
     """None where every entry up to the head is accounted for."""
     exhausted_through: date | None = None
@@ -90,7 +94,8 @@ def recover(
         raise InputError(f"there is no ledger to mend; first run `dp-gate restore {export}`")
     if not exists and approval is None:
         return replace(_write_off(known, 0, 0, None, through), new_key=new_key)
-    ledger.heads.require_writable()
+    if approval is not None or known.in_folder:  # a mere plan must not make a lost folder anew
+        ledger.heads.require_writable()
     key = require_key(ledger.policy) if exists else ensure_key(ledger.policy)
     try:
         with ledger.database.creating() as connection:
@@ -164,11 +169,16 @@ def _mend(
     bindings = _keep_whole_entries(transaction)
     kept, written = transaction.seq, trace.written(transaction.hash)
     lost = [head for head in known.all if not integrity.reaches(transaction, head)]
-    gap = bool(lost) or written > kept or not (known.in_folder or known.given) or not kept
+    damaged = bool(lost) or written > kept or not kept
+    gap = damaged or not (known.in_folder or known.given)
     outcome = Recovery(done=False, kept=kept)
     if gap:
         outcome = _write_off(known, kept, written, transaction.state.latest_day(), through)
+    last = transaction.entry(kept)
+    outcome = replace(outcome, kept_at=last.at if last else None)
     if approval is None and (gap or not known.in_folder):
+        if gap and not damaged:
+            outcome = replace(outcome, unconfirmed_head=str(transaction.head))
         raise _UnapprovedError(outcome)
     if gap and approval is not None and kept:
         difference(transaction.state, ledger.policy, approval)  # objects before a file is written

@@ -73,7 +73,8 @@ class HeadFolder:
         except OSError as error:
             raise LedgerUnreachableError(
                 f"cannot write the ledger's head in {self.place}: {error.strerror or error}. "
-                "Set ledger.head to a folder that every worker can write."
+                "Set ledger.head to a folder that every worker can write, and copy into it "
+                "what this one holds."
             ) from None
 
     @property

@@ -187,10 +187,11 @@ def test_old_backup_is_written_off_and_later_cohorts_spend_again(used):
     restore_old_backup(used)
     assert_stopped(used, "--head")
     assert used.cli("recover", "--through", used.day(1), *APPROVED).code == 2
-    write_off(used)
+    done = write_off(used)
     assert_written_off(used)
     (gap,) = entries(used, "gap")
     assert (gap["kept"], gap["seq"], gap["approver"]) == (10, 15, "Ada")
+    assert f"after entry 10 ({entries(used, 'end')[-1]['at'][:10]}" in done.out
 
     used.store(used.rows(3, 4))
     assert used.gate.expire("interactions", day=used.day(4)).retired == [used.day(0)]
@@ -201,7 +202,8 @@ def test_write_off_reaches_today_unless_told_otherwise(used):
     restore_old_backup(used)
     assert used.cli("recover", "--json").json["exhausted_through"] == str(today())
     shutil.rmtree(used.folder / "dp-gate.head")
-    assert used.cli("recover", "--json").json["exhausted_through"] == str(shift(today(), 1))
+    plan = used.cli("recover", "--json").json  # a receipt shows the loss: nobody is asked to vouch
+    assert (plan["exhausted_through"], plan["unconfirmed_head"]) == (str(shift(today(), 1)), None)
 
 
 def test_write_off_counts_an_override_that_may_have_been_lost(used):
@@ -277,7 +279,8 @@ def test_lost_head_folder_needs_someone_to_vouch_for_the_latest_head(used):
     head = used.gate.head()
     shutil.rmtree(used.folder / "dp-gate.head")
     assert_stopped(used, "head is missing")
-    assert used.cli("recover", "--json").json["exhausted_through"] is not None
+    assert used.cli("recover", "--json").json["unconfirmed_head"] == head
+    assert not (used.folder / "dp-gate.head").exists()  # `mv` would put a copy inside it
     assert used.cli("recover", "--head", head).code == 4
     assert used.cli("recover", "--head", head, *APPROVED).code == 0
     assert_whole(used)
