@@ -159,7 +159,11 @@ def race(
     rounds: dict[str, list[float]] = {name: [] for name in ("fit", *rivals)}
     stamps: list[float] = []
 
+    grant = grant_for(rows, rate, (options.rounds + 1) * STEPS_PER_ROUND)
+
     def after_step(step: int) -> float:
+        if not grant.started:  # The schedule is rehearsed first.
+            return 1.0
         stamps.append(clock())
         if step and step % STEPS_PER_ROUND == 0:
             rounds["fit"].append(float(np.median(np.diff(stamps))))
@@ -173,7 +177,7 @@ def race(
         return 1.0
 
     training.fit(
-        grant_for(rows, rate, (options.rounds + 1) * STEPS_PER_ROUND),
+        grant,
         workload.module(),
         features=workload.features,
         loss=nn.CrossEntropyLoss(reduction="none"),

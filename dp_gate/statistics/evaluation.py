@@ -105,8 +105,11 @@ def evaluate(
     if len(labels) < 2:
         raise InputError("classes must list at least two values")
     known = [] if groups is None else public_keys("groups", groups)
-    readers = [Reader("predict", predict, 1 if binary else len(labels)), Reader("label", label)]
-    readers += [] if by is None else [Reader("by", by)]
+    readers = [
+        Reader("predict", predict, 1 if binary else len(labels), numbers=True, probabilities=True),
+        Reader("label", label, keys=labels),
+    ]
+    readers += [] if by is None else [Reader("by", by, keys=known)]
 
     if isinstance(grant, pd.DataFrame):
         for reader in readers:

@@ -5,7 +5,7 @@ If one did, adding a record could move every row's contribution, and no noise wo
 
 import logging
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -14,7 +14,7 @@ import pandas as pd
 
 from dp_gate import synthetic
 from dp_gate.errors import InputError, UnsoundError
-from dp_gate.statistics.values import Indices, Values, floats, key
+from dp_gate.statistics.values import Indices, Key, Values, floats, key
 
 Column: TypeAlias = str | Callable[[pd.DataFrame], Any]
 """A column's name, or a function that gives one value for each row of a DataFrame."""
@@ -33,6 +33,10 @@ class Reader:
     argument: str
     column: Column
     width: int = 1
+    keys: Sequence[Key] = ()
+    """What its values are looked up among."""
+    numbers: bool = False
+    probabilities: bool = False
 
     def check_name(self, columns: pd.DataFrame) -> None:
         if callable(self.column):
@@ -51,9 +55,12 @@ class Reader:
         """Raise what can be found out on made-up rows, before anything starts."""
         self.check_name(columns)
         if not callable(self.column):
+            own = columns[[self.column]]
+            self._require_kind(self.read(synthetic.frame(own, [1, 2], "text")), own)
             return
         errors: list[Exception] = []
-        for rows, outliers in synthetic.guesses(columns):
+        for guess in synthetic.guesses(columns):
+            rows, outliers = synthetic.with_known_text(self.column, *guess)
             try:
                 values = self.read(rows)
             except _ShapeError:
@@ -66,16 +73,17 @@ class Reader:
                     f"{self.argument} gives different values for the same rows, so it cannot be "
                     "checked. Put a model in evaluation mode first."
                 )
-            for fewer, more in _neighbours(rows, outliers, by_unit):
+            for fewer, more, kept in _neighbours(rows, outliers, by_unit):
                 try:
                     before, after = self.read(fewer), self.read(more)
                 except Exception:
                     continue  # It may well reject an outlier or a gap.
-                self._require_same(before, after[-len(fewer) :])
+                self._require_same(before, after[kept])
+            self._require_kind(values, columns)
+            self._require_probabilities(values, rows)
             return
         first = errors[0]
-        misspelt = isinstance(first, KeyError) and all(isinstance(a, str) for a in first.args)
-        if len(set(map(repr, errors))) == 1 and (misspelt or isinstance(first, NameError)):
+        if synthetic.is_a_bug(errors):
             raise InputError(f"{self.argument} raised {first!r} on synthetic rows") from first
         log.warning(
             "%s raised %r on synthetic rows. It is checked on the private rows instead, where a "
@@ -117,6 +125,39 @@ class Reader:
             "The message is withheld, since it may quote a row. Try the function on public rows."
         )
 
+    def _require_kind(self, values: Values, columns: pd.DataFrame) -> None:
+        """Text where numbers are wanted, or the reverse, would be paid for and give only noise."""
+        given = {isinstance(own, str) for own in map(key, values.flat) if own is not None}
+        wanted = {False} if self.numbers else {isinstance(own, str) for own in self.keys}
+        if not given or not wanted or given & wanted:
+            return
+        if True in given and synthetic.holds_objects(columns):
+            return  # The text may stand for numbers.
+        kind = "text or dates" if True in given else "numbers"
+        among = "numbers" if self.numbers else f"among {list(self.keys[:5])}"
+        raise InputError(f"{self.argument} gives {kind}, but its values must be {among}")
+
+    def _require_probabilities(self, values: Values, rows: pd.DataFrame) -> None:
+        def outside(values: Values) -> bool:
+            return bool((np.abs(floats(values) - 0.5) > 0.5 + _ROUND_OFF).any())
+
+        if not self.probabilities or not outside(values):
+            return
+        # It may only pass on a column of scores, so it is asked again with such columns.
+        mild = rows.iloc[[0] * len(rows)].reset_index(drop=True)
+        for name, dtype in rows.dtypes.items():
+            if dtype.kind == "f":
+                mild[name] = pd.Series(np.linspace(0, 1, len(rows))).astype(dtype)
+        try:
+            if not outside(self.read(mild)):
+                return
+        except Exception:
+            return
+        raise InputError(
+            f"{self.argument} gives values outside 0 to 1 on synthetic rows. It must give "
+            "probabilities: apply sigmoid or softmax to logits, or clip other scores."
+        )
+
     def _require_same(self, before: Values, after: Values) -> None:
         if not _same(before, after):
             raise UnsoundError(
@@ -147,14 +188,17 @@ def _own_copy(rows: pd.DataFrame) -> pd.DataFrame:
 
 def _neighbours(
     rows: pd.DataFrame, outliers: pd.DataFrame, by_unit: bool
-) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
-    """Fewer rows, and more rows that end with them."""
+) -> Iterator[tuple[pd.DataFrame, pd.DataFrame, slice]]:
+    """Fewer rows, more rows, and where the former are among the latter."""
     categories = dict.fromkeys(rows.select_dtypes("category").columns, "category")
-    for fewer in (rows, synthetic.with_gaps(rows)):
-        for place in range(len(outliers)):
-            yield fewer, pd.concat([outliers.iloc[[place]], fewer]).astype(categories)
+    for place in range(len(outliers)):
+        yield rows, pd.concat([outliers.iloc[[place]], rows]).astype(categories), slice(1, None)
+    crowd = outliers.iloc[[-1] * len(rows)]  # Enough of them to move a median or a mode.
+    for gapped in synthetic.gapped(rows):
+        more = pd.concat([crowd, gapped, crowd]).astype(categories)
+        yield gapped, more, slice(len(crowd), -len(crowd))
     if not by_unit:  # Rows of one unit may draw on each other, and these could share a unit.
-        yield rows.iloc[len(rows) // 2 :], rows
+        yield rows.iloc[len(rows) // 2 :], rows, slice(len(rows) // 2, None)
 
 
 def _parts(units: Indices) -> Iterator[Indices]:

@@ -1,6 +1,7 @@
 """Start one of a grant's mechanisms, and add the noise that it was charged for."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -53,8 +54,9 @@ def start(
     noise = Noise() if noise is None else noise
     if not isinstance(noise, Noise):
         raise InputError("noise must be left out, or be Noise.seeded_for_tests(seed) in a test")
-    for reader in readers:
-        reader.rehearse(grant.columns, by_unit=grant.max_rows_per_unit > 1)
+    with warnings.catch_warnings(action="ignore"):  # Such as the logarithm of an outlier.
+        for reader in readers:
+            reader.rehearse(grant.columns, by_unit=grant.max_rows_per_unit > 1)
     run = grant.start(name, private=noise.private)
     return Started(
         mechanism=mechanism,

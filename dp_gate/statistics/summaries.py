@@ -36,7 +36,7 @@ def counts(
 ) -> dict[Key, Estimate]:
     """The noisy number of rows with each of the public ``keys``. Other rows count for nothing."""
     known = public_keys("keys", keys)
-    started = start(grant, name, [Reader("column", column)], noise)
+    started = start(grant, name, [Reader("column", column, keys=known)], noise)
     found = places(started.columns[0], known)
     noisy, std = started.noisy(np.bincount(found[found >= 0], minlength=len(known)).astype(float))
     result = {own: estimates.total(noisy[at : at + 1], std) for at, own in enumerate(known)}
@@ -62,7 +62,7 @@ def means(
     ranges = {column: _range(column, given) for column, given in bounds.items()}
     if unbounded := [column for column in values or {} if column not in ranges]:
         raise InputError(f"bounds has no range for {', '.join(map(repr, unbounded))}")
-    readers = [Reader(f"the mean of {c!r}", (values or {}).get(c, c)) for c in ranges]
+    readers = [Reader(f"the mean of {c!r}", (values or {}).get(c, c), numbers=True) for c in ranges]
     started = start(grant, name, readers, noise)
     sums = np.zeros((len(ranges), 2))
     for at, (low, high) in enumerate(ranges.values()):

@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Iterable
-from datetime import date
+from datetime import date, datetime, time
 from decimal import Decimal
 from typing import Any, TypeAlias
 
@@ -29,7 +29,10 @@ def key(value: Any) -> Key | None:
     if isinstance(value, np.datetime64):
         value = pd.Timestamp(value)
     if isinstance(value, date):
-        return None if pd.isna(value) else value.isoformat()
+        if pd.isna(value):
+            return None
+        midnight = isinstance(value, datetime) and value.time() == time()
+        return value.isoformat()[: 10 if midnight else None]
     if isinstance(value, np.timedelta64):
         return None
     if isinstance(value, numbers.Integral | np.bool_):

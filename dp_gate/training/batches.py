@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from dp_gate.errors import UnsoundError
+from dp_gate.errors import InputError, UnsoundError
 
 Features: TypeAlias = Callable[[pd.DataFrame], tuple[Any, Any]]
 """Rows to (inputs, targets): each a tensor or an array, or a tuple or a dict of them."""
@@ -18,6 +18,10 @@ Loss: TypeAlias = Callable[[Any, Any], Tensor]
 Indices: TypeAlias = npt.NDArray[np.int64]
 
 _COPIES_ON_WRITE = int(pd.__version__.split(".")[0]) >= 3
+
+
+class NotNumbersError(UnsoundError):
+    """The feature function gave something that no tensor can hold."""
 
 
 def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
@@ -49,6 +53,10 @@ class Batch:
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         return Batch(*map_leaves(change, (self.inputs, self.targets)))
+
+    def layout(self) -> Any:
+        """The shape and the type of a row's entry in each tensor."""
+        return map_leaves(lambda t: (t.shape[1:], t.dtype), (self.inputs, self.targets))
 
     def take(self, rows: Indices) -> "Batch":
         index = torch.from_numpy(rows).to(self.tensors()[0].device)
@@ -90,7 +98,10 @@ def encode(features: Features, rows: pd.DataFrame, dtype: torch.dtype) -> Batch:
             value = torch.from_numpy(np.require(value, requirements=["C", "W"]))
         if not isinstance(value, Tensor):
             kind = type(value).__name__ + (f" of {value.dtype}" if hasattr(value, "dtype") else "")
-            raise UnsoundError(f"features must give tensors or numeric arrays, not {kind}")
+            raise NotNumbersError(
+                f"features must give tensors or numeric arrays, not {kind}. A list counts as "
+                "several inputs, so wrap a list of values in np.array()."
+            )
         if value.shape[:1] != (len(rows),):
             raise UnsoundError(
                 "features must give one entry per row in every tensor: a row that is repeated or "
@@ -113,6 +124,15 @@ class Part:
     rows: Indices
     sizes: Indices | None
     """How many consecutive rows each unit has. None where each row is a unit."""
+
+    def of(self, table: Batch) -> Batch:
+        """These rows. A lone one goes twice, as squeeze() would drop its axis."""
+        return table.take(self.rows.repeat(2) if len(self.rows) == 1 else self.rows)
+
+
+def check_count(name: str, count: object) -> None:
+    if not (type(count) is int and count > 0):
+        raise InputError(f"{name} must be a whole number above 0: {count!r}")
 
 
 class Units:

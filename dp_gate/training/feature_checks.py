@@ -9,8 +9,15 @@ import torch
 
 from dp_gate import synthetic
 from dp_gate.errors import DpGateError, UnsoundError
-from dp_gate.training.batches import Batch, Features, Indices, Units, encode, map_leaves
-from dp_gate.training.known_text import with_known_text
+from dp_gate.training.batches import (
+    Batch,
+    Features,
+    Indices,
+    NotNumbersError,
+    Units,
+    encode,
+    map_leaves,
+)
 
 _EXAMPLE_ROWS = 64
 _FIX = (
@@ -30,8 +37,11 @@ def check_features(
     columns: pd.DataFrame,
     example: pd.DataFrame | None,
     by_unit: bool,
-) -> Batch:
-    """Raise if adding a row changes other rows or the columns. Return some encoded rows."""
+) -> tuple[Batch, bool]:
+    """Raise if adding a row changes other rows or the columns.
+
+    Return some encoded rows, and whether they come from lists of a made-up length.
+    """
     if example is None:
         rows, outliers, encoded = _accepted_guess(features, columns, dtype)
     else:
@@ -55,15 +65,17 @@ def check_features(
         try:
             before = encoded if fewer is rows else encode(features, fewer, dtype)
             after = encoded if more is rows else encode(features, more, dtype)
-        except DpGateError:
-            raise
-        except Exception:
+        except Exception as error:
+            # groupby() drops a row with no unit, but the gate hands out no such row.
+            no_unit = by_unit and fewer.select_dtypes(exclude="floating").isna().any(axis=None)
+            if isinstance(error, DpGateError) and not (no_unit or type(error) is NotNumbersError):
+                raise
             continue  # It may well reject an outlier or a gap.
         _require_same(before, after.take(kept))
         compared += 1
     if not compared:
         raise UndecidedError("features takes no two sets of rows that could be compared")
-    return encoded
+    return encoded, example is None and any(isinstance(cell, list) for cell in rows.iloc[0])
 
 
 def recheck_features(
@@ -84,7 +96,7 @@ def _accepted_guess(
 ) -> tuple[pd.DataFrame, pd.DataFrame, Batch]:
     errors: list[Exception] = []
     for guess in synthetic.guesses(columns):
-        rows, outliers = with_known_text(features, *guess)
+        rows, outliers = synthetic.with_known_text(features, *guess)
         try:
             return rows, outliers, encode(features, rows, dtype)
         except Exception as error:
@@ -92,23 +104,11 @@ def _accepted_guess(
     first = errors[0]
     if isinstance(first, DpGateError) and len({str(error) for error in errors}) == 1:
         raise first
-    kind = UnsoundError if _is_a_bug(errors) else UndecidedError
+    kind = UnsoundError if synthetic.is_a_bug(errors) else UndecidedError
     raise kind(
         f"features raised {first!r} on synthetic rows. If it needs real-looking values, pass a "
         "few public or made-up rows as example=."
     ) from first
-
-
-def _is_a_bug(errors: list[Exception]) -> bool:
-    """Whether the errors would be the same whatever the values, as with a misspelt column."""
-    first = errors[0]
-    if len({repr(error) for error in errors}) > 1:
-        return False
-    if any(word in str(first) for word in ("'str'", "accessor", "NoneType")):
-        return False  # A column of objects was given text, but may hold dates or lists.
-    if isinstance(first, TypeError):
-        return "argument" in str(first)
-    return isinstance(first, KeyError | NameError | AttributeError | ImportError)
 
 
 def _neighbours(
@@ -119,8 +119,9 @@ def _neighbours(
     yield rows, _joined(outliers.iloc[:1], rows), every + 1
     for place in range(1, len(outliers)):
         yield rows, _joined(rows, outliers.iloc[place : place + 1]), every
-    gapped = synthetic.with_gaps(rows)
-    yield gapped, _joined(gapped, outliers.iloc[-1:]), every
+    crowd = outliers.iloc[[-1] * len(rows)]  # Enough of them to move a median or a mode.
+    for gapped in synthetic.gapped(rows):
+        yield gapped, _joined(_joined(crowd, gapped), crowd), every + len(crowd)
     if not by_unit:  # Rows of one unit may draw on each other, and these could share a unit.
         yield rows, _joined(rows.iloc[-1:], rows), every + 1
         text = rows.select_dtypes(exclude=["number", "bool", "datetime", "datetimetz"]).columns

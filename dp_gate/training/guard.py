@@ -1,6 +1,7 @@
 """Run the user's code on private rows without letting its errors quote them."""
 
 import traceback
+import warnings
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -12,7 +13,8 @@ T = TypeVar("T")
 def on_private_rows(what: str, call: Callable[[], T]) -> T:
     """Return ``call()``. Of an error, keep the type and the place and drop the message."""
     try:
-        return call()
+        with warnings.catch_warnings(action="ignore"):  # A warning may quote the rows too.
+            return call()
     except DpGateError:
         raise
     except Exception as error:
@@ -23,5 +25,5 @@ def on_private_rows(what: str, call: Callable[[], T]) -> T:
     raise DpGateError(
         f"{what} raised {kind} on the private rows. Its message is withheld, as it may quote "
         "them, and the release stays charged. To see it, run the same code on public rows, for "
-        f"instance with training.check(..., example=rows). It came from:{places}"
+        f"instance with training.check(..., example=public_rows). It came from:{places}"
     )

@@ -15,11 +15,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from dp_gate.artifacts import StoredModel
-from dp_gate.errors import InputError, UnsoundError
+from dp_gate.errors import UnsoundError
 from dp_gate.gate.grant import TRAINING, Grant
 from dp_gate.noise import Noise
 from dp_gate.training import distributed
-from dp_gate.training.batches import Batch, Features, Loss, Units
+from dp_gate.training.batches import Batch, Features, Loss, Units, check_count
 from dp_gate.training.gradients import zero_totals
 from dp_gate.training.guard import on_private_rows
 from dp_gate.training.module_checks import Objective
@@ -32,6 +32,7 @@ from dp_gate.training.optimizer import (
 )
 from dp_gate.training.recorder import Recorder
 from dp_gate.training.start import AuditGrant, Recipe, Started, start
+from dp_gate.training.unknown_ids import UnknownIds
 from dp_gate.training.weights import M
 
 MakeOptimizer: TypeAlias = Callable[[list[nn.Parameter]], Optimizer]
@@ -95,9 +96,8 @@ def fit(
     else:
 
         def rehearse(spare: nn.Module) -> None:
-            size: object = physical_batch_size
-            if size is not None and not (type(size) is int and size > 0):
-                raise InputError(f"physical_batch_size must be a whole number above 0: {size!r}")
+            if physical_batch_size is not None:
+                check_count("physical_batch_size", physical_batch_size)
             steps = getattr(grant.mechanism(TRAINING), "steps", 1)
             _rehearse(module, spare, optimizer, schedule, steps)
 
@@ -122,6 +122,7 @@ def fit(
     kind = distributed.SharedOptimizer if shared else MeteredOptimizer
     metered = kind(plain, module, started.settings, noise, grant.check_lease)
     recorder = Recorder(module.train(), batch_first=batch_first)
+    unknown_ids = UnknownIds(module, recorder)
     max_rows = physical_batch_size or max(
         1, _FLOATS_PER_PHYSICAL_BATCH // max(1, started.floats_per_row)
     )
@@ -134,10 +135,9 @@ def fit(
         for _ in _counted(steps, progress):
             for part in units.split(metered.sample(units.count), max_rows):
                 assert table is not None
-                lone = len(part.rows) == 1  # It goes twice, as squeeze() would drop its axis.
-                batch = table.take(part.rows.repeat(2) if lone else part.rows).to(place)
+                batch = part.of(table).to(place)
                 gradients = recorder.record(len(batch), partial(objective.total, module, batch))
-                metered.accumulate(gradients.first_row() if lone else gradients, part.sizes)
+                metered.accumulate(gradients, part)
             metered.step()
             if scheduler is not None:
                 scheduler.step()
@@ -147,6 +147,7 @@ def fit(
             on_private_rows("training", train)
     finally:
         recorder.cleanup()
+        unknown_ids.cleanup()
         metered.release()
         module.zero_grad()
     if isinstance(grant, Grant):
@@ -175,7 +176,8 @@ def _rehearse(
     apply(trial, zero_totals(trainable(spare))[1])
     trial.step()
     if scheduler is not None:
-        scheduler.step()
+        for _ in range(steps):  # One that was made for fewer steps may raise at its end.
+            scheduler.step()
 
 
 def _near(started: Started, device: torch.device) -> Batch | None:

@@ -4,7 +4,7 @@ import copy
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -23,6 +23,8 @@ from dp_gate.training.weights import Snapshot, named_tensors, to_bytes
 log = logging.getLogger("dp_gate.training")
 
 _ROWS = 7
+_UNUSED_INDEX = nn.NLLLoss().ignore_index
+_RECURRENT = (nn.RNN, nn.GRU, nn.LSTM)
 _MIXES_ROWS = (
     "one row changes the gradients of other rows, so it can move the clipped sum by more than "
     "max_grad_norm. Batch statistics, in-batch negatives, a mean weighted by class, a wrong "
@@ -40,12 +42,14 @@ class Objective:
 
     def total(self, module: nn.Module, batch: Batch) -> Tensor:
         """The sum of the rows' losses."""
-        outputs, rows = batch.through(module), len(batch)
+        return self.total_of(batch.through(module), batch.targets, len(batch))
+
+    def total_of(self, outputs: Any, targets: Any, rows: int) -> Tensor:
         if isinstance(outputs, Tensor) and outputs.shape[:1] == (rows,) and outputs.isnan().any():
             # BCELoss raises on NaN. A row that is filled in has no gradient, as it should.
             spoilt = outputs.isnan().reshape(rows, -1).any(1).nonzero()[:, 0]
             outputs = outputs.index_fill(0, spoilt, 0.5)
-        losses: object = self.loss(outputs, batch.targets)
+        losses: object = self.loss(outputs, targets)
         if self.reduction != "none":
             if not isinstance(losses, Tensor) or losses.numel() != 1:
                 raise UnsoundError("criterion must give one number for the batch")
@@ -56,6 +60,10 @@ class Objective:
                 "axis, and mind that [rows, 1] outputs and [rows] targets broadcast."
             )
         return losses.sum()
+
+
+class TrialError(UnsoundError):
+    """The module or the loss raised on rows that are not private."""
 
 
 def check_layers(module: nn.Module, objective: Objective) -> None:
@@ -75,6 +83,11 @@ def check_layers(module: nn.Module, objective: Objective) -> None:
         problems.append(
             f"{type(loss).__name__}(weight=...) with mean reduction divides each row's gradient "
             'by the weights of all rows; use reduction="none" in fit, or "sum" in make_private'
+        )
+    if by_class and getattr(loss, "ignore_index", _UNUSED_INDEX) != _UNUSED_INDEX:
+        problems.append(
+            f"{type(loss).__name__}(ignore_index=...) with mean reduction divides each row's "
+            'gradient by how many targets other rows have; use reduction="sum"'
         )
     if problems:
         raise UnsoundError("this cannot be trained privately:\n- " + "\n- ".join(problems))
@@ -99,6 +112,8 @@ def _problem(layer: nn.Module) -> str | None:
         return "already has Opacus's hooks; pass the plain module, without a PrivacyEngine"
     if any(isinstance(parameter, nn.parameter.UninitializedParameter) for parameter in own):
         return "is lazy, so the rows would set its shape; give its sizes"
+    if type(layer) in _RECURRENT and trainable(layer):
+        return f"has no gradient per row; use opacus.layers.DP{type(layer).__name__}"
     validator = ModuleValidator.VALIDATORS.get(type(layer))
     if validator is not None and trainable(layer) and validator(layer):
         return "has no gradient per row; opacus.validators.ModuleValidator.fix replaces it"
@@ -140,7 +155,7 @@ def on_public_rows(what: str, call: Callable[[], int]) -> int:
     except DpGateError:
         raise
     except Exception as error:
-        raise UnsoundError(
+        raise TrialError(
             f"{what} raised {error!r} in a trial without private rows. If it needs real-looking "
             "values, pass a few public or made-up rows as example=."
         ) from error
@@ -169,7 +184,11 @@ def _trial_rows(encoded: Batch, real_values: bool) -> Batch:
         drawn[-2], drawn[-1] = 0.01, 0.99  # Outliers, which only the larger batches hold.
         return drawn
 
-    return Batch(rows.map(values).inputs, rows.map(bits).targets)
+    def labels(tensor: Tensor) -> Tensor:
+        # Torch's mean losses divide by the number of targets that are not this one.
+        return bits(tensor).where(tensor.long() != _UNUSED_INDEX, tensor)
+
+    return Batch(rows.map(values).inputs, rows.map(labels).targets)
 
 
 class _Trial:

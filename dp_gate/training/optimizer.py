@@ -13,7 +13,7 @@ from torch.optim import LBFGS, Optimizer, SparseAdam
 from dp_gate.accounting.mechanisms import DpSgd
 from dp_gate.errors import GrantError, UnsoundError
 from dp_gate.noise import Noise
-from dp_gate.training.batches import Indices
+from dp_gate.training.batches import Indices, Part
 from dp_gate.training.gradients import Gradients, zero_totals
 from dp_gate.training.weights import Snapshot, to_bytes
 
@@ -116,14 +116,20 @@ class MeteredOptimizer(DPOptimizer):  # type: ignore[misc]
         seed_torch(self._noise.secret_seed(), self._sum.device)
         return self._noise.poisson_sample(units, rate=self._settings.mechanism.sample_rate)
 
-    def accumulate(self, gradients: Gradients, sizes: Indices | None) -> None:
+    def accumulate(self, gradients: Gradients, part: Part) -> None:
         """Clip a physical batch of whole units, and add it to this step's sum."""
         if any(parameter not in self._totals for parameter in gradients.parts):
             self._refuse_unfrozen()
-        gradients.add_clipped(self._totals, self._settings.max_grad_norm, sizes)
+        if len(part.rows) == 1:
+            gradients = gradients.first_row()
+        gradients.add_clipped(self._totals, self._settings.max_grad_norm, part.sizes)
 
     def clip_and_accumulate(self) -> None:
         """Nothing is left to clip where each physical batch went through ``accumulate``."""
+
+    def sample_is_done(self) -> bool:
+        """False while physical batches of this step's sample are still to come."""
+        return True
 
     def add_noise(self) -> None:
         std = self._settings.mechanism.noise_multiplier * self._settings.max_grad_norm
@@ -142,6 +148,8 @@ class MeteredOptimizer(DPOptimizer):  # type: ignore[misc]
             self._refuse_unfrozen()
         self._require_unchanged(self._module)
         self.clip_and_accumulate()
+        if not self.sample_is_done():
+            return False
         self._steps += 1
         self.add_noise()
         self.scale_grad()
@@ -154,7 +162,8 @@ class MeteredOptimizer(DPOptimizer):  # type: ignore[misc]
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self.pre_step()
+        if not self.pre_step():
+            return loss
         for group in self.param_groups:
             for parameter in group["params"]:
                 if parameter not in self._totals:
@@ -191,7 +200,7 @@ class MeteredOptimizer(DPOptimizer):  # type: ignore[misc]
     def signal_skip_step(self, do_skip: bool = True) -> NoReturn:
         raise UnsoundError(
             "skipping a step would put several samples under one draw of noise. For physical "
-            "batches, use training.fit(physical_batch_size=...)."
+            "batches, pass batches_per_step= to make_private."
         )
 
     def load_state_dict(self, state_dict: object) -> NoReturn:

@@ -3,6 +3,7 @@
 import copy
 
 import torch
+from opacus.layers import DPGRU, DPLSTM, DPRNN, DPMultiheadAttention
 from torch import Tensor, nn
 
 from dp_gate.artifacts import StoredModel
@@ -61,13 +62,16 @@ def _draw_afresh(first: nn.Module, given: nn.Module) -> list[str]:
     versions = {name: tensor._version for name, tensor in named_tensors(first)}
     _reset(first, set())
     drawn, unknown = dict(named_tensors(first)), []
+    # ModuleValidator.fix copies into these whatever the layers that they replace had drawn.
+    stand_ins = (DPRNN, DPGRU, DPLSTM, DPMultiheadAttention)
+    copied = {p for m in given.modules() if isinstance(m, stand_ins) for p in m.parameters()}
     for name, old in named_tensors(given):
         new = drawn[name]
         writes = new._version - versions[name]
         redrawn = not new.isnan().any() if new.is_floating_point() else writes > 0
         frozen = isinstance(old, nn.Parameter) and not old.requires_grad
-        on_purpose = frozen or old._version > max(writes, 1) or old.grad is not None
-        if redrawn and not on_purpose and _alike(old, new):
+        edited = old not in copied and (old._version > max(writes, 1) or not _alike(old, new))
+        if redrawn and not (frozen or edited or old.grad is not None):
             continue
         if _is_blank(old):
             new.copy_(old)

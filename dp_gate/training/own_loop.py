@@ -1,8 +1,10 @@
 """``make_private``: the user runs the loop, and dp-gate meters it."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from functools import partial
+from typing import Any, Literal, NoReturn
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
@@ -13,16 +15,19 @@ from dp_gate.errors import DpGateError, InputError, UnsoundError
 from dp_gate.gate.grant import TRAINING, Grant
 from dp_gate.noise import Noise
 from dp_gate.training import distributed
-from dp_gate.training.batches import Batch, Features, Loss, Part, Units, leaves
+from dp_gate.training.batches import Batch, Features, Loss, Part, Units, check_count, leaves
+from dp_gate.training.guard import on_private_rows
+from dp_gate.training.loop_loss import LoopLoss
 from dp_gate.training.module_checks import Objective
 from dp_gate.training.optimizer import MeteredOptimizer, check_optimizer
 from dp_gate.training.recorder import Hook, Recorder
 from dp_gate.training.start import AuditGrant, Recipe, Started, start
+from dp_gate.training.unknown_ids import UnknownIds
 from dp_gate.training.weights import M
 
 
 class LoopOptimizer(MeteredOptimizer):
-    """Takes exactly one step on each batch that it draws."""
+    """Takes exactly one step on each sample that it draws, once it has seen all its batches."""
 
     def __init__(
         self,
@@ -32,40 +37,50 @@ class LoopOptimizer(MeteredOptimizer):
         recipe: Recipe,
         noise: Noise,
         grant: Grant,
+        batches_per_step: int,
     ) -> None:
         super().__init__(optimizer, module, started.settings, noise, grant.check_lease)
         self._started = started
         self._objective = recipe.objective
         self._units = Units(0 if started.table is None else len(started.table), started.units)
+        self.batches_per_step = batches_per_step
+        self._waiting: list[Part] = []
         self._drawn: tuple[Part, Batch] | None = None
         self._recorder = Recorder(module, batch_first=recipe.batch_first)
+        self._unknown_ids = UnknownIds(module, self._recorder)
+        self._loss = LoopLoss(recipe.objective, batch_first=recipe.batch_first)
         self._handles = [
             module.register_forward_pre_hook(Hook(self._on_input), with_kwargs=True),
             module.register_forward_hook(Hook(self._on_output)),
         ]
-        self._criterion_unused = False
-        if isinstance(criterion := recipe.objective.loss, nn.Module):
-            self._handles.append(criterion.register_forward_hook(Hook(self._on_criterion)))
 
     def draw(self) -> tuple[Any, Any]:
-        """The next Poisson sample. An empty one is rows of zeros, whose gradient is dropped."""
+        """A sample's next batch. An empty one is rows of zeros, whose gradient is dropped."""
         self.require_steps_left()
         if self._drawn is not None:
             raise UnsoundError(
                 "the sampling changed: a batch was drawn and no step was taken on it. Choosing "
                 "among batches is not the Poisson sampling that was charged; step on every one."
             )
-        part = self._units.whole(self.sample(self._units.count))
+        if self.sample_is_done():
+            sample = self.sample(self._units.count)
+            # Their number is fixed: a loop that counted them would learn the sample's size.
+            shares = np.array_split(sample, self.batches_per_step)
+            self._waiting = [self._units.whole(share) for share in shares]
+        part = self._waiting.pop(0)
         table, batch = self._started.table, self._started.blank
         if table is not None and len(part.rows):
-            batch = table.take(part.rows)
+            batch = part.of(table)
         if batch is None:
             raise DpGateError("there is no row to tell a batch's shape from; pass example=")
         self._drawn = part, batch.to(self._parameters[0].device)
-        self._criterion_unused = isinstance(self._objective.loss, nn.Module)
         self._recorder.forget()
+        self._loss.forget()
         given = self._drawn[1].map(torch.clone)
         return given.inputs, given.targets
+
+    def sample_is_done(self) -> bool:
+        return not self._waiting
 
     def clip_and_accumulate(self) -> None:
         if self._drawn is None:
@@ -76,13 +91,9 @@ class LoopOptimizer(MeteredOptimizer):
         gradients = self._recorder.collect(len(batch) if self._objective.reduction == "mean" else 1)
         if not gradients.parts:
             raise UnsoundError("there is no gradient: call loss.backward() before each step()")
-        if self._criterion_unused:
-            raise UnsoundError(
-                "the loop does not use the criterion that make_private checked; pass it the one "
-                "that the loop uses"
-            )
         if len(part.rows):
-            self.accumulate(gradients, part.sizes)
+            on_private_rows("the criterion", partial(self._loss.require_criterion, batch))
+            self.accumulate(gradients, part)
         self._drawn = None
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -93,6 +104,7 @@ class LoopOptimizer(MeteredOptimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._recorder.forget()
+        self._loss.forget_gradients()
         super().zero_grad(set_to_none)
 
     def export(self, model: object) -> bytes:
@@ -102,6 +114,7 @@ class LoopOptimizer(MeteredOptimizer):
 
     def _unhook(self) -> None:
         self._recorder.cleanup()
+        self._unknown_ids.cleanup()
         self._module.zero_grad()  # After backward() and before step(), they have had no noise.
         for handle in self._handles:
             handle.remove()
@@ -115,11 +128,9 @@ class LoopOptimizer(MeteredOptimizer):
             if given and all(any(_same(value, own) for own in drawn) for value in given):
                 self._recorder.rows = len(batch)
 
-    def _on_output(self, *_: object) -> None:
-        self._recorder.rows = None
-
-    def _on_criterion(self, *_: object) -> None:
-        self._criterion_unused = False
+    def _on_output(self, _: nn.Module, args: object, outputs: Any) -> Any:
+        rows, self._recorder.rows = self._recorder.rows, None
+        return None if rows is None else self._loss.watch(outputs)
 
 
 def _same(given: Tensor, drawn: Tensor) -> bool:
@@ -141,14 +152,21 @@ class Loader:
 
     def __len__(self) -> int:
         """The batches in the longest pass."""
-        return -(-self._steps // self._epochs)
+        return -(-self._steps // self._epochs) * self._optimizer.batches_per_step
 
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
         self._optimizer.require_steps_left()
         taken = self._steps - self._optimizer.steps_left
         epoch = -(-(taken + 1) * self._epochs // self._steps)
-        for _ in range(taken, epoch * self._steps // self._epochs):
+        left_after = self._steps - epoch * self._steps // self._epochs
+        while self._optimizer.steps_left > left_after:
             yield self._optimizer.draw()
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"make_private's loader has no {name}: the rows and their number are private. In "
+            "place of BatchMemoryManager, pass batches_per_step= to make_private."
+        )
 
     def __setattr__(self, name: str, value: object) -> None:
         if name not in self.__slots__:
@@ -165,6 +183,7 @@ def make_private(
     criterion: Loss,
     loss_reduction: Literal["mean", "sum"] | None = None,
     epochs: int = 1,
+    batches_per_step: int = 1,
     warm_start: bool | StoredModel = False,
     public_weights: str | None = None,
     example: pd.DataFrame | None = None,
@@ -186,6 +205,8 @@ def make_private(
         criterion: The loop's loss, which is checked with the module.
         loss_reduction: How it reduces the rows. By default its ``reduction``, or else "mean".
         epochs: The passes over the loader among which the granted steps are shared out.
+        batches_per_step: Each sample comes as this many batches, to save memory. Call ``step()``
+            after each; it changes the weights after the last, as with ``BatchMemoryManager``.
 
     The other arguments are those of ``fit``. Batches arrive on the module's device.
     """
@@ -194,6 +215,7 @@ def make_private(
 
     def rehearse(_: nn.Module) -> None:
         check_optimizer(optimizer, module)
+        check_count("batches_per_step", batches_per_step)
         if distributed.is_shared(grant):
             raise UnsoundError("make_private runs in one process; under torchrun, use fit")
         if reduction not in ("mean", "sum"):
@@ -220,6 +242,6 @@ def make_private(
     )
     if isinstance(grant, AuditGrant):
         started = grant.observe(module, optimizer, recipe, started)
-    metered = LoopOptimizer(optimizer, module, started, recipe, noise, grant)
+    metered = LoopOptimizer(optimizer, module, started, recipe, noise, grant, batches_per_step)
     grant.trained(metered.export)
     return module, metered, Loader(metered, epochs)

@@ -24,6 +24,7 @@ from dp_gate.training.feature_checks import UndecidedError, check_features, rech
 from dp_gate.training.guard import on_private_rows
 from dp_gate.training.module_checks import (
     Objective,
+    TrialError,
     check_gradients,
     check_layers,
     on_public_rows,
@@ -50,11 +51,16 @@ class Recipe:
         """Some encoded rows that are not private, and the floats that a row's gradient takes."""
         dtype = trainable(module)[0].dtype
         with warnings.catch_warnings(action="ignore"):  # Such as the logarithm of an outlier.
-            encoded = check_features(
+            encoded, made_up_lists = check_features(
                 self.features, dtype, columns=columns, example=self.example, by_unit=by_unit
             )
         trial = partial(self.try_on, module, encoded, max_grad_norm, self.example is not None)
-        return encoded, on_public_rows("the module or the loss", trial)
+        try:
+            return encoded, on_public_rows("the module or the loss", trial)
+        except TrialError as error:
+            if made_up_lists:
+                raise UndecidedError(str(error)) from error  # Their length was only a guess.
+            raise
 
     def try_on(self, module: nn.Module, rows: Batch, max_grad_norm: float, real: bool) -> int:
         return check_gradients(
@@ -180,7 +186,7 @@ def start(
         units = Units(len(table), run.units)
         recheck = partial(recheck_features, recipe.features, run.rows, table, units, dtype)
         on_private_rows("features", recheck)
-        if blank is None:
+        if blank is None or blank.layout() != table.layout():
             blank = table
             trial = partial(recipe.try_on, first, table, grant.max_grad_norm, False)
             floats_per_row = on_private_rows("the module or the loss", trial)

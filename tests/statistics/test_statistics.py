@@ -3,6 +3,7 @@ import math
 import subprocess
 import sys
 import traceback
+from datetime import date
 from unittest.mock import Mock
 
 import numpy as np
@@ -215,6 +216,9 @@ def test_many_classes_give_accuracy_and_log_loss():
         (lambda r: np.random.default_rng().random(len(r)), UnsoundError, "different values"),
         (lambda r: r.p[1:], InputError, "one value for each row"),
         (lambda r: r["misspelt"], InputError, "KeyError"),
+        (lambda r: r.misspelt, InputError, "AttributeError"),
+        (lambda r: 4 * r.p - 2, InputError, "apply sigmoid or softmax"),
+        (lambda r: r.g, InputError, "must be numbers"),
         ("misspelt", InputError, "one column named"),
     ],
 )
@@ -223,6 +227,25 @@ def test_an_unsound_function_is_refused_before_the_grant_starts(predict, error, 
     with pytest.raises(error, match=words):
         statistics.evaluate(grant, predict=predict, label="y")
     assert not grant.started
+
+
+def test_text_where_numbers_are_wanted_starts_nothing_unless_the_type_hides_it():
+    rows = scored(50).astype({"g": "string", "y": object})
+    grant = unledgered(rows, Gaussian(noise_multiplier=1e-3))
+    with pytest.raises(InputError, match=r"label gives text or dates.*among \[0, 1\]"):
+        statistics.evaluate(grant, predict="p", label="g")
+    with pytest.raises(InputError, match="must be numbers"):
+        statistics.means(grant, {"g": (0, 1)})
+    assert not grant.started
+    result = statistics.evaluate(grant, predict=lambda r: r.p, label="y")
+    assert result.rows.value == pytest.approx(50, abs=0.1)
+
+
+def test_a_date_counts_the_rows_at_its_midnight():
+    rows = pd.DataFrame({"at": pd.date_range("2026-01-01", periods=30, freq="h", tz="UTC")})
+    grant = unledgered(rows, Gaussian(noise_multiplier=1e-3))
+    found = statistics.counts(grant, lambda r: r["at"].dt.floor("D"), keys=[date(2026, 1, 1)])
+    assert found["2026-01-01"].value == pytest.approx(24, abs=0.1)
 
 
 def test_dependence_that_only_real_values_show_releases_nothing():
@@ -263,6 +286,8 @@ def test_a_function_cannot_edit_the_rows_of_later_mechanisms():
         lambda grant: statistics.means(grant, {"p": (math.nan, 1)}),
         lambda grant: statistics.means(grant, {"p": (0, 1)}, values={"q": "p"}),
         lambda grant: statistics.counts(grant, "g", keys=["a", "a"]),
+        lambda grant: statistics.counts(grant, "y", keys=["True", "False"]),
+        lambda grant: statistics.evaluate(grant, predict="p", label="y", by="y", groups=["1"]),
         lambda grant: statistics.counts(grant, "g", keys="ab"),
         lambda grant: statistics.counts(grant, "g", keys=[1, 1.0]),
         lambda grant: statistics.count(grant, noise=42),

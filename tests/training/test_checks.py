@@ -217,7 +217,7 @@ def test_features_may_draw_on_the_rows_own_unit_and_no_other(grant_for, rows, pl
         fit("city")
 
 
-@pytest.mark.parametrize("column", [picky, HEALTHY["map to NaN"]])
+@pytest.mark.parametrize("column", [picky, lambda r: r.z.where(r.city.str.endswith("o"))])
 def test_the_standalone_check_never_passes_what_it_could_not_decide(rows, plain, column):
     options = {"features": with_column(column), "loss": plain["loss"]}
     with pytest.raises(UnsoundError, match="example="):

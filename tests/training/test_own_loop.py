@@ -1,11 +1,16 @@
 import copy
 import io
+from collections import namedtuple
+from itertools import islice
+from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from opacus import PrivacyEngine
 from opacus.schedulers import ExponentialNoise, StepGradClip
+from opacus.utils.batch_memory_manager import BatchMemoryManager
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
@@ -49,13 +54,15 @@ def loop(grant_for, rows, plain):
     return Loop(grant_for(rows), plain["features"])
 
 
-@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize(("reduction", "batches"), [("mean", 1), ("sum", 1), ("mean", 7)])
 @pytest.mark.parametrize(
     "mechanism",
     [{}, {"q": 0.002, "steps": 12}, {"units": np.arange(400) // 5}],
     ids=["records", "empty batches", "units"],
 )
-def test_an_own_loop_gives_the_weights_that_fit_gives(grant_for, rows, plain, reduction, mechanism):
+def test_an_own_loop_gives_the_weights_that_fit_gives(
+    grant_for, rows, plain, reduction, batches, mechanism
+):
     module = nn.Sequential(nn.Linear(2, 4), nn.Tanh(), nn.Linear(4, 2))
     fitted = training.fit(
         grant_for(rows, **mechanism),
@@ -67,7 +74,8 @@ def test_an_own_loop_gives_the_weights_that_fit_gives(grant_for, rows, plain, re
     )
     criterion = nn.CrossEntropyLoss(reduction=reduction)
     grant = grant_for(rows, **mechanism)
-    Loop(grant, plain["features"], module, criterion, public_weights="random").run()
+    options = {"public_weights": "random", "batches_per_step": batches}
+    Loop(grant, plain["features"], module, criterion, **options).run()
     torch.testing.assert_close(module.state_dict(), fitted.state_dict(), atol=1e-3, rtol=0)
 
 
@@ -157,11 +165,106 @@ def test_scoring_public_rows_in_the_middle_of_a_step_is_harmless(loop):
     assert loop.run() == 2
 
 
-def test_a_criterion_other_than_the_checked_one_raises(loop):
-    inputs, targets = next(iter(loop.loader))
-    F.cross_entropy(loop.module(inputs), targets, weight=torch.tensor([1.0, 50.0])).backward()
+SUM = nn.CrossEntropyLoss(reduction="sum")
+
+
+@pytest.mark.parametrize(
+    ("checked", "used"),
+    [
+        (None, lambda out, y: F.cross_entropy(out, y, weight=torch.tensor([1.0, 50.0]))),
+        (F.cross_entropy, lambda out, y: F.cross_entropy(out, y, torch.tensor([1.0, 1.1]))),
+        (SUM, lambda out, y: SUM(out, y) / len(y)),
+        (SUM, lambda out, y: SUM(out, y) + out.mean(0).square().sum()),
+        (SUM, lambda out, y: SUM(out, y.roll(1))),
+    ],
+    ids=["class weights", "a function", "the batch's size", "a term over the batch", "mixup"],
+)
+def test_a_loss_other_than_the_checked_criterion_takes_no_step(
+    grant_for, rows, plain, checked, used
+):
+    loop = Loop(grant_for(rows), plain["features"], criterion=checked)
+    loop.criterion = used
     with pytest.raises(UnsoundError, match="does not use the criterion"):
+        loop.run()
+    assert loop.optimizer.steps_left == 3
+
+
+def test_a_mean_over_targets_that_only_private_rows_ignore_takes_no_step(grant_for, rows):
+    loop = Loop(grant_for(rows), lambda r: (r[["x", "z"]], r.y.where(r.z.abs() > 0.5, -100)))
+    with pytest.raises(UnsoundError, match="draws on the whole batch"):
+        loop.run()
+
+
+def test_a_mean_over_padded_targets_costs_nothing(grant_for, rows):
+    grant = grant_for(rows)
+    with pytest.raises(UnsoundError, match="gradients of other rows"):
+        Loop(grant, lambda r: (r[["x", "z"]], r.y.where(r.month % 3 > 0, -100)))
+    assert grant.notebook.voided
+
+
+@pytest.mark.parametrize("same", [F.cross_entropy, lambda o, y: F.nll_loss(o.log_softmax(1), y)])
+def test_the_loop_may_spell_the_criterion_its_own_way(loop, same):
+    loop.criterion = same
+    assert loop.run() == 3
+
+
+Pair = namedtuple("Pair", "logits hidden")
+
+
+@pytest.mark.parametrize("kind", [Pair, SimpleNamespace, dict])
+def test_outputs_may_be_several_and_keep_their_type(grant_for, rows, plain, kind):
+    class Two(nn.Sequential):
+        def forward(self, x):
+            return kind(logits=self[1](hidden := self[0](x)), hidden=hidden)
+
+    def criterion(out, y):
+        assert type(out) is kind
+        out = SimpleNamespace(**out) if kind is dict else out
+        return F.cross_entropy(out.logits, y) + out.hidden.square().mean()
+
+    module = Two(nn.Linear(2, 3), nn.Linear(3, 2))
+    assert Loop(grant_for(rows), plain["features"], module, criterion).run() == 3
+
+
+def test_a_batch_of_one_row_survives_squeeze(grant_for, rows):
+    def criterion(out, y):
+        return F.binary_cross_entropy_with_logits(out.squeeze(), y)
+
+    features = lambda r: (r[["x", "z"]], r.y.astype(float))  # noqa: E731
+    assert Loop(grant_for(rows[:1], q=1), features, nn.Linear(2, 1), criterion).run() == 3
+
+
+def test_the_number_of_physical_batches_does_not_show_the_samples_size(grant_for, rows, plain):
+    for size in (0, 3, 400):
+        grant = grant_for(rows[:size], steps=4)
+        loop = Loop(grant, plain["features"], epochs=2, batches_per_step=5)
+        assert [len(loop.loader), loop.run(), loop.run()] == [10, 10, 10]
+        assert loop.optimizer.steps_left == 0
+
+
+def test_physical_batches_share_out_the_rows_and_one_step(grant_for, rows, plain):
+    loop = Loop(grant_for(rows, q=1), plain["features"], batches_per_step=4)
+    seen = []
+    for batch in islice(loop.loader, 4):
+        loop.backward(batch)
         loop.optimizer.step()
+        seen.append((len(batch[1]), loop.optimizer.steps_left))
+    assert seen == [(100, 3), (100, 3), (100, 3), (100, 2)]
+
+
+def test_a_batch_memory_manager_is_told_what_replaces_it(loop):
+    options = {"data_loader": loop.loader, "optimizer": loop.optimizer}
+    with pytest.raises(AttributeError, match="pass batches_per_step="):
+        BatchMemoryManager(max_physical_batch_size=8, **options).__enter__()
+
+
+def test_an_unknown_id_does_not_stop_the_loop_and_still_raises_outside_it(grant_for, rows):
+    features = lambda r: (pd.Index(["Oslo", "Lima"]).get_indexer(r.city), r.y)  # noqa: E731
+    loop = Loop(grant_for(rows), features, nn.Sequential(nn.Embedding(2, 3), nn.Linear(3, 2)))
+    with pytest.raises(IndexError):
+        loop.module(torch.tensor([-1]))
+    assert loop.run() == 3
+    assert all(p.isfinite().all() for p in loop.module.parameters())
 
 
 def test_a_step_by_a_second_optimizer_is_neither_continued_nor_published(loop):

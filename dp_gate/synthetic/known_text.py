@@ -1,11 +1,11 @@
-"""Text that a feature function accepts, found among its own constants.
+"""Text that a function of the rows knows, found among its own constants.
 
-A fixed map that raises on unknown text would otherwise turn away every synthetic row.
+A fixed map would otherwise turn away every synthetic row, or make the same of them all.
 """
 
 import functools
 import inspect
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 from typing import Any
@@ -14,29 +14,39 @@ import numpy as np
 import pandas as pd
 from pandas.api import types
 
-from dp_gate.training.batches import Features
-
 _MAX_DEPTH = 5
 _MAX_VOCABULARIES = 30
 _MAX_ITEMS = 50
 
 
+Function = Callable[[pd.DataFrame], Any]
+
+
 def with_known_text(
-    features: Features, rows: pd.DataFrame, outliers: pd.DataFrame
+    function: Function, rows: pd.DataFrame, outliers: pd.DataFrame
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Put vocabularies in the columns at which ``features`` stops, while that gets it further."""
-    read = _read_before_error(features, rows)
-    if not read:
+    """Put vocabularies in the columns at which ``function`` stops, or that tell it nothing."""
+    text = [name for name in rows if types.infer_dtype(np.asarray(rows[name])) == "string"]
+    if not text:
         return rows, outliers
-    vocabularies = list(dict.fromkeys(_vocabularies(features, 0, {})))[:_MAX_VOCABULARIES]
-    text = {name for name in rows if types.infer_dtype(np.asarray(rows[name])) == "string"}
-    while read and (suspects := [name for name in read if name in text]):
+    vocabularies = list(dict.fromkeys(_vocabularies(function, 0, {})))[:_MAX_VOCABULARIES]
+    read, result = _tried(function, rows)
+    while result is None and (suspects := [name for name in read if name in text]):
         text.remove(name := suspects[-1])
         for words in vocabularies:
-            tried = _filled(rows, name, words[:-1] or words)
-            further = _read_before_error(features, tried)
-            if further is None or len(further) > len(read):
-                rows, outliers, read = tried, _filled(outliers, name, words[-1:]), further
+            filled = _filled(rows, name, words[:-1] or words)
+            further, outcome = _tried(function, filled)
+            if outcome is not None or len(further) > len(read):
+                rows, outliers = filled, _filled(outliers, name, words[-1:])
+                read, result = further, outcome
+                break
+    for name in [name for name in text if name in read and result is not None]:
+        if _tried(function, _filled(rows, name, tuple(np.roll(rows[name], 1))))[1] != result:
+            continue
+        for words in (words for words in vocabularies if len(words) > 1):
+            outcome = _tried(function, filled := _filled(rows, name, words[:-1]))[1]
+            if outcome not in (None, result):
+                rows, outliers, result = filled, _filled(outliers, name, words[-1:]), outcome
                 break
     return rows, outliers
 
@@ -48,21 +58,30 @@ def _filled(rows: pd.DataFrame, name: Any, words: tuple[str, ...]) -> pd.DataFra
     return filled
 
 
-def _read_before_error(features: Features, rows: pd.DataFrame) -> list[Hashable] | None:
-    """The columns that ``features`` read until it raised, in order. None if it did not raise."""
+def _tried(function: Function, rows: pd.DataFrame) -> tuple[list[Hashable], str | None]:
+    """The columns that ``function`` read, in order, and its result as text. None if it raised."""
     read: list[Hashable] = []
 
     class Watched(pd.DataFrame):
         def __getitem__(self, key: Any) -> Any:
-            if isinstance(key, str):
-                read.append(key)
+            read.extend(k for k in (key if isinstance(key, list) else [key]) if isinstance(k, str))
             return super().__getitem__(key)
 
     try:
-        features(Watched(rows.copy()))
+        return read, repr(_plain(function(Watched(rows.copy()))))
     except Exception:
-        return read
-    return None
+        return read, None
+
+
+def _plain(value: Any) -> Any:
+    """Lists in place of arrays, whose own text is rounded and cut short."""
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, tuple | list):
+        return [_plain(item) for item in value]
+    if isinstance(value, pd.DataFrame):
+        value = value.to_numpy()
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _vocabularies(value: Any, depth: int, seen: dict[int, object]) -> Iterator[tuple[str, ...]]:
