@@ -1,6 +1,7 @@
 """Run the example DAG on a throwaway Airflow: ``python -m example_pipeline.airflow_demo [ui]``."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -30,6 +31,8 @@ def configure() -> Path:
         del os.environ[name]
     os.environ |= {
         "AIRFLOW_HOME": str(folder / "airflow"),
+        "AIRFLOW__API__HOST": "127.0.0.1",
+        "AIRFLOW__CORE__DAGBAG_IMPORT_TIMEOUT": "0",
         "AIRFLOW__CORE__LOAD_EXAMPLES": "false",
         "AIRFLOW__DP_GATE__POLICY": str(folder / "dp-gate.toml"),
         "DP_GATE_DEMO": str(folder),
@@ -66,10 +69,12 @@ def run(store: Store, day: date, hours: int) -> str:
     log = store.folder / "airflow.log"
     due = datetime.combine(day + timedelta(days=1), time(hours), UTC)
     resets = store.gate.status()[DATASET].resets
+    earlier = log.stat().st_size
     with _output_to(log):
         from airflow.dag_processing.dagbag import DagBag
 
         done = DagBag().dags["flights_daily"].test(logical_date=due, run_after=due)
+    _file_task_logs(store.folder, done.run_id, log.read_bytes()[earlier:].decode(errors="replace"))
     status = store.gate.status()[DATASET]
     if done.state == "success":
         return f"{'reset, ' if status.resets > resets else ''}admitted: {status.worst}"
@@ -78,6 +83,14 @@ def run(store: Store, day: date, hours: int) -> str:
             if refusal.body.context["run_id"].endswith(done.run_id):
                 return f"refused: {refusal.body.message}"
     sys.exit(f"The run for {day} broke. See {log}.")
+
+
+def _file_task_logs(folder: Path, run_id: str, output: str) -> None:
+    """``dag.test()`` only prints a task's log. Put it where the UI looks for it."""
+    for task, text in re.findall(r"starting task_id=(\S+) .*?\n(.*?)end task ", output, re.S):
+        logs = folder / f"airflow/logs/dag_id=flights_daily/run_id={run_id}/task_id={task}"
+        logs.mkdir(parents=True, exist_ok=True)
+        (logs / f"attempt={len(list(logs.iterdir())) + 1}.log").write_text(text.rpartition("\n")[0])
 
 
 @contextmanager
@@ -121,7 +134,7 @@ def ui(folder: Path) -> None:
     passwords = folder / "airflow" / "simple_auth_manager_passwords.json.generated"
     print(f"Open http://127.0.0.1:8080 and log in as admin, with the password in {passwords}.")
     print("The dashboard is under Browse, Privacy budget.", flush=True)
-    os.execv(sys.executable, [*_AIRFLOW, "api-server", "--host", "127.0.0.1"])
+    os.execv(sys.executable, [*_AIRFLOW, "api-server"])
 
 
 if __name__ == "__main__":

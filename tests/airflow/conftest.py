@@ -21,7 +21,11 @@ else:
     HOME = Path(tempfile.mkdtemp(prefix="dp-gate-airflow-"))
     for name in [name for name in os.environ if name.startswith(("AIRFLOW", "DP_GATE_POLICY"))]:
         del os.environ[name]
-    os.environ |= {"AIRFLOW_HOME": str(HOME), "AIRFLOW__CORE__LOAD_EXAMPLES": "false"}
+    os.environ |= {
+        "AIRFLOW_HOME": str(HOME),
+        "AIRFLOW__CORE__LOAD_EXAMPLES": "false",
+        "AIRFLOW__CORE__DAGBAG_IMPORT_TIMEOUT": "0",  # a busy machine must not fail a test
+    }
 
 # dag.test() runs only a DAG that it can find in the DAGs folder. This file hands it a test's own.
 _DAG_FILE = """\

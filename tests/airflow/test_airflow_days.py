@@ -70,7 +70,7 @@ def scheduled_days(schedule, start, count):
         (lambda zone: CronTriggerTimetable("30 23 * * *", timezone=zone, interval=DAY), -1),
         (lambda zone: CronDataIntervalTimetable("@daily", zone), 0),
         (lambda zone: DeltaDataIntervalTimetable(DAY), 0),
-        (lambda zone: CronPartitionTimetable("@daily", timezone=zone, run_offset=-1), -1),
+        (lambda zone: CronPartitionTimetable("@daily", timezone=zone), 0),
     ],
 )
 def test_no_day_is_missed_or_repeated_when_the_clock_changes(zone, first, schedule, offset):

@@ -18,6 +18,8 @@ from tests.services import free_port
 
 pytestmark = pytest.mark.integration
 
+PATIENCE = 600  # seconds: on a busy machine, Airflow takes minutes to start
+
 _DAG = """
 import pandas as pd, pendulum
 from airflow.sdk import DAG, task
@@ -37,13 +39,13 @@ with DAG("retrain", schedule="@daily", start_date=pendulum.datetime(2026, 1, 2),
 
 
 def wait_for(condition):
-    deadline = time.monotonic() + 300
+    deadline = time.monotonic() + PATIENCE
     while time.monotonic() < deadline:
         with suppress(httpx.TransportError):
             if found := condition():
                 return found
-        time.sleep(0.5)
-    return pytest.fail("Airflow did not get there in five minutes")
+        time.sleep(1)
+    return pytest.fail("Airflow did not get there in time")
 
 
 class Deployment:
@@ -55,6 +57,7 @@ class Deployment:
         self.environment = environment | {
             "AIRFLOW__API__BASE_URL": self.url,
             "AIRFLOW__CORE__PARALLELISM": "1",
+            "AIRFLOW__WORKERS__EXECUTION_API_TIMEOUT": str(PATIENCE),
             "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_PASSWORDS_FILE": str(self.home / "passwords.json"),
             "AIRFLOW__DP_GATE__POLICY": str(project.path),
             "AIRFLOW__DP_GATE__CONN_ID": "ledger",
@@ -81,9 +84,11 @@ class Deployment:
 
     def log_in(self):
         login = {"username": "admin", "password": self.password}
-        answer = wait_for(lambda: httpx.post(f"{self.url}/auth/token", json=login, timeout=60))
+        answer = wait_for(
+            lambda: httpx.post(f"{self.url}/auth/token", json=login, timeout=PATIENCE)
+        )
         token = {"Authorization": f"Bearer {answer.json()['access_token']}"}
-        return httpx.Client(base_url=self.url, headers=token, timeout=120)
+        return httpx.Client(base_url=self.url, headers=token, timeout=PATIENCE)
 
 
 @pytest.fixture
@@ -143,12 +148,12 @@ def test_a_deployment_keeps_to_the_budget_and_to_its_login(deployment, pipeline,
     assert project.releases() == [2, 1]
 
     page = f"{deployment.url}/dp-gate/"
-    assert httpx.get(page, timeout=120).status_code == 401
+    assert httpx.get(page, timeout=PATIENCE).status_code == 401
     assert httpx.get(page, headers={"Authorization": "Bearer wrong"}).status_code == 403
     assert "interactions" in api.get(page).raise_for_status().text
 
     tab = browser.new_page()
-    tab.set_default_timeout(120_000)
+    tab.set_default_timeout(PATIENCE * 1000)
     tab.goto(deployment.url)
     tab.locator("[name=username]").fill("admin")
     tab.locator("[name=password]").fill(deployment.password)

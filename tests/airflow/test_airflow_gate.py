@@ -178,7 +178,8 @@ def test_a_mapped_task_retrains_each_segment_on_its_own_rows(pipeline, project):
         ranker.expand(segment=["a", "b"])
 
     assert [t.state for t in pipeline.run(dag, 1).values()] == ["success", "success"]
-    assert sorted(list(rows["tenant"]) for rows in pipeline.trained) == [["a", "a"], ["b", "b"]]
+    trained = sorted(list(rows["event_id"]) for rows in pipeline.trained)
+    assert trained == [["e0-0", "e1-0"], ["e0-1", "e1-1"]]
     events = pipeline.events(outlet.name)
     assert sorted(event["segment"] for event in events) == ["a", "b"]
 

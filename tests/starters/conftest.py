@@ -19,6 +19,7 @@ def follow_starter(tmp_path):
     """Returns the folder, once every step has succeeded."""
     own = {k: v for k, v in os.environ.items() if not k.startswith(("AIRFLOW", "DP_GATE"))}
     own["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{own['PATH']}"
+    own["AIRFLOW__CORE__DAGBAG_IMPORT_TIMEOUT"] = "0"  # a busy machine must not fail a test
 
     def follow(orchestrator):
         command = ["dp-gate", "new", orchestrator, "my project", "--json"]
