@@ -6,11 +6,12 @@ import dagster as dg
 
 from dp_gate import Grant
 from dp_gate.dagster import GateResource, gate_definitions, gated_model
+from example_pipeline import instance
 from example_pipeline.store import MODEL, Store
 
 store = Store.open()
 gate = GateResource(policy=str(store.policy), ui_url="http://127.0.0.1:3000")
-daily = dg.DailyPartitionsDefinition(start_date="2013-06-01", end_date="2013-07-20")
+daily = instance.partitions()  # yours: dg.DailyPartitionsDefinition(start_date=...)
 
 
 @dg.asset(partitions_def=daily, group_name="flights", kinds={"parquet"})

@@ -65,12 +65,13 @@ def _auc(model: LateArrival, day: date) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3)
-    repeats = parser.parse_args().repeats
+    parser.add_argument("--only", choices=METHODS)
+    options = parser.parse_args()
     torch.set_num_threads(1)  # the model is too small to gain from more
-    print(f"Mean next-day AUC of {repeats} replays (lowest to highest)")
+    print(f"Mean next-day AUC of {options.repeats} replays (lowest to highest)")
     print(f"{'':14}{'days 1 to 21':26}days 22 to 42")
-    for method in METHODS:
-        aucs = np.array([list(next_day_aucs(method, 42)) for _ in range(repeats)])
+    for method in [options.only] if options.only else METHODS:
+        aucs = np.array([list(next_day_aucs(method, 42)) for _ in range(options.repeats)])
         means = (half.mean(axis=1) for half in np.hsplit(aucs, 2))
         cells = (f"{own.mean():.3f} ({own.min():.3f} to {own.max():.3f})" for own in means)
         print(f"{method:14}{'    '.join(cells)}", flush=True)

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import date, timedelta
+from pathlib import Path
 
 import dagster as dg
 from rich import box
@@ -24,6 +25,7 @@ EXTRA_RETRAINS, MISSED_PURGE, BAD_RESTORE = 24, 30, 36
 
 _OWN_FILES = ("dp-gate.toml", "dp-gate.key", "dp-gate.head", "ledger.db", "ledger.db-journal")
 _OWN_FOLDERS = ("dagster", "data", "models")
+_MARK = "replay.txt"
 _QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
 
 
@@ -108,7 +110,12 @@ class Replay:
 
 def start_afresh() -> Store:
     """Remove what an earlier replay wrote, and nothing else. Never do this to a real ledger."""
-    folder = Store.open().folder
+    store = Store.open()
+    folder, policy = store.folder, Path(__file__).with_name("dp-gate.toml").read_bytes()
+    unused = list(folder.iterdir()) == [store.policy] and store.policy.read_bytes() == policy
+    if os.environ.get("DP_GATE_DEMO") and not (unused or (folder / _MARK).exists()):
+        sys.exit(f"{folder} has files that no replay wrote. Set DP_GATE_DEMO to an empty folder.")
+    (folder / _MARK).write_text("The next replay deletes this one's ledger, data and models.\n")
     for path in (folder / name for name in (*_OWN_FILES, *_OWN_FOLDERS)):
         if path.is_dir():
             shutil.rmtree(path)

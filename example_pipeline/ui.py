@@ -16,6 +16,7 @@ def main() -> None:
     root = Path(__file__).resolve().parent.parent
     os.chdir(root)
     os.environ["DP_GATE_DEMO"] = str(store.folder)
+    os.environ[instance.IN_UI] = "1"
     os.environ["DAGSTER_HOME"] = str(instance.home(store))
     # `dagster dev` starts the web server and the daemon by name.
     os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])

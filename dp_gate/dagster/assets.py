@@ -59,7 +59,8 @@ class DatasetAssets:
             with step_failures(context):
                 gate = dp_gate.open(context)
                 try:
-                    outcome = gate.reset(self.dataset, day=_day(context))
+                    run = dp_gate.describe_run(context)
+                    outcome = gate.reset(self.dataset, day=_day(context), context=run)
                 except NotAppliedError as waiting:
                     _held_up(context, str(waiting))
                     return

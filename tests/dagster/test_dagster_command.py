@@ -1,13 +1,20 @@
-"""Dagster's own command line, which loads a code location as no in-process run does."""
+"""The commands `dagster` and `dg`, which load a code location as no in-process run does."""
 
 import os
+import re
+import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from tests.services import _require
+
 pytestmark = pytest.mark.integration
+
+MODEL = "dp_gate/interactions/ranker"
 
 FILES = {
     "definitions.py": """
@@ -38,21 +45,75 @@ def train(grant):
 """,
 }
 
+DG_PROJECT = {
+    "pyproject.toml": """
+[project]
+name = "shop"
 
-def test_a_step_can_import_the_modules_beside_its_definitions(pipeline, tmp_path):
-    project = pipeline.project
-    gate = project.init()
-    for name, text in FILES.items():
-        (project.folder / name).write_text(text)
-    # The script, since `python -m dagster` would put the folder on the path by itself.
-    command = [Path(sys.executable).with_name("dagster"), "asset", "materialize"]
-    command += ["-f", "definitions.py", "--select", "dp_gate/interactions/ranker"]
-    done = subprocess.run(
-        [*command, "--partition", "2026-01-02"],
-        cwd=project.folder,
-        env=os.environ | {"DAGSTER_HOME": str(tmp_path)},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
+[tool.dg]
+directory_type = "project"
+
+[tool.dg.project]
+root_module = "shop"
+""",
+    "shop/__init__.py": "",
+    "shop/defs/__init__.py": "",
+    "shop/definitions.py": """
+from pathlib import Path
+import dagster as dg
+
+@dg.definitions
+def defs():
+    return dg.load_from_defs_folder(path_within_project=Path(__file__).parent)
+""",
+}
+
+
+@pytest.fixture
+def shell(pipeline, tmp_path):
+    """Runs a script, not `python -m`, which would put the folder on the path by itself."""
+    (tmp_path / "dagster.yaml").write_text("telemetry: {enabled: false}")
+    env = os.environ | {"DAGSTER_HOME": str(tmp_path), "DAGSTER_DG_UPDATE_CHECK_ENABLED": "0"}
+
+    def run(line):
+        script, *arguments = shlex.split(line)
+        done = subprocess.run(
+            [Path(sys.executable).with_name(script), *arguments],
+            cwd=pipeline.project.folder,
+            env=env,
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+
+    return run
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
+def test_a_step_can_import_the_modules_beside_its_definitions(pipeline, shell):
+    gate = pipeline.project.init()
+    write(pipeline.project.folder, FILES)
+    shell(f"dagster asset materialize -f definitions.py --select {MODEL} --partition 2026-01-02")
+    assert list(gate.history("interactions")["outcome"]) == ["published"]
+
+
+def test_dg_scaffolds_a_model_that_retrains_once_its_functions_are_filled_in(pipeline, shell):
+    _require(shutil.which("dg", path=Path(sys.executable).parent), "dg")
+    gate, folder = pipeline.project.init(), pipeline.project.folder
+    write(folder, DG_PROJECT)
+    shell("dg scaffold defs dp_gate.dagster.component.GatedModels privacy --model ranker")
+    functions = folder / "shop/defs/privacy/retrain.py"
+    text = functions.read_text()
+    for body in (
+        'return pd.read_parquet("data/events")',
+        'grant.start("training"); grant.trained(lambda model: b"weights")',
+    ):
+        text = re.sub("raise NotImplementedError.*", body, text, count=1)
+    functions.write_text(text)
+    shell(f"dg launch --assets {MODEL} --partition 2026-01-02")
     assert list(gate.history("interactions")["outcome"]) == ["published"]

@@ -15,6 +15,7 @@ from tests.services import free_port
 
 pytestmark = pytest.mark.integration
 
+WILL_RETRY = "dagster/will_retry"
 SETTINGS = """
 telemetry: {enabled: false}
 run_retries: {enabled: true, max_retries: 2}
@@ -65,7 +66,9 @@ def deployed(project_in, postgres, tmp_path_factory):
 def finished(deployed, count, **tags):
     def find():
         runs = deployed.instance.get_run_records(dg.RunsFilter(tags=tags))
-        return len(runs) >= count and all(r.dagster_run.is_finished for r in runs) and runs
+        # Whether a failed run will be retried is written a moment after its status.
+        settled = (r.dagster_run.is_success or WILL_RETRY in r.dagster_run.tags for r in runs)
+        return len(runs) >= count and all(settled) and runs
 
     return wait_for(find, f"{count} runs with {tags}")
 
@@ -91,7 +94,7 @@ def test_a_concurrent_backfill_admits_only_what_fits_and_no_refusal_is_rerun(dep
     assert len(deployed.gate.store.published("racer")) == 2
     assert sorted(run.start_time for run in runs)[1] < min(run.end_time for run in runs)
     refused = [run.dagster_run for run in runs if not run.dagster_run.is_success]
-    assert [run.tags["dagster/will_retry"] for run in refused] == ["false", "false"]
+    assert [run.tags[WILL_RETRY] for run in refused] == ["false", "false"]
 
     deployed.server.ask(
         """mutation($run: String!) { launchRunReexecution(
@@ -111,7 +114,7 @@ def test_eager_automation_goes_through_the_gate_and_a_killed_step_stays_charged(
         dg.AssetMaterialization("raw", partition="2026-01-05")
     )
     (run,) = finished(deployed, 1, **{"dagster/sensor_name": "automation"})
-    assert run.dagster_run.tags["dagster/will_retry"] == "false"
+    assert run.dagster_run.tags[WILL_RETRY] == "false"
     assert decisions(deployed, "automated", "greedy") == ["refused"]
     assert decisions(deployed, "automated", "modest") == ["admitted"]
     assert deployed.gate.status()["automated"].releases == 1

@@ -12,7 +12,7 @@ import dagster as dg
 import pytest
 
 from example_pipeline.store import Store
-from tests.dagster.server import serve
+from tests.dagster.server import serve, wait_for
 from tests.services import free_port
 
 pytestmark = pytest.mark.integration
@@ -89,3 +89,49 @@ def ui(demo):
     env, log = {"DP_GATE_DEMO": str(demo.folder)}, demo.folder / "ui.log"
     with serve(command, port=free_port(), log=log, env=env, cwd=ROOT) as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def ledger_page(ui, browser):
+    context = browser.new_context(viewport={"width": 1280, "height": 1000})
+    context.route(lambda url: not url.startswith(ui.url), lambda route: route.abort())
+    context.set_default_timeout(240_000)
+    page = context.new_page()
+    page.goto(f"{ui.url}/assets/dp_gate/flights/privacy_ledger")
+    yield page
+    context.close()
+
+
+@pytest.mark.parametrize(
+    "title", ["Composed ε per day", "Spend per cohort", "Releases and their cohorts"]
+)
+def test_the_ui_shows_each_chart_whole_and_at_its_own_size(ledger_page, title):
+    ledger_page.get_by_role("button", name="Table").click()
+    ledger_page.get_by_role("row").filter(has_text=title).get_by_text("[Show Markdown]").click()
+    dialog = ledger_page.get_by_role("dialog")
+    chart = dialog.get_by_alt_text(title)
+    drawn, shown = chart.evaluate("async e => (await e.decode(), [e.naturalWidth, e.width])")
+    room = chart.evaluate("e => e.parentElement.clientWidth")
+    dialog.get_by_role("button", name="Close").click()
+    dialog.wait_for(state="hidden")
+    assert 400 <= drawn == shown <= room
+
+
+def test_the_ui_plots_four_figures_for_each_days_partition(ledger_page):
+    with ledger_page.expect_response(re.compile("AssetPartitionEventsQuery")) as asked:
+        ledger_page.get_by_role("button", name="Plots").click()
+    made = asked.value.json()["data"]["assetNodeOrError"]["latestMaterializationByPartition"]
+    assert len(list(filter(None, made))) == 42
+    ledger_page.locator("canvas").nth(3).wait_for()
+    assert ledger_page.locator("canvas").count() == 4
+    for key in ("composed_epsilon", "budget_used_percent", "releases_covered", "days_of_headroom"):
+        assert key in ledger_page.inner_text("body")
+
+
+def test_the_daemon_of_the_ui_runs_the_alert_sensor(ui):
+    query = """{ sensorOrError(sensorSelector: {repositoryLocationName: "definitions.py",
+        repositoryName: "__repository__", sensorName: "dp_gate_alerts"}) { ... on Sensor {
+        sensorState { ticks(statuses: [SKIPPED, FAILURE]) { status skipReason } } } } }"""
+    tick, *_ = wait_for(lambda: ui.ask(query)["sensorState"]["ticks"], "a tick")
+    assert tick["status"] == "SKIPPED"
+    assert "0 incidents open" in tick["skipReason"]

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pytest
 
 import dp_gate
-from example_pipeline import features, flights
+from example_pipeline import demo, features, flights
 from example_pipeline.store import MODEL, Store
 
 ROOT = Path(__file__).parents[2]
@@ -72,6 +73,14 @@ def test_the_code_location_loads_without_torch_and_without_creating_a_ledger(tmp
     env = os.environ | {"DP_GATE_DEMO": str(tmp_path)}
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=env, check=True)
     assert [file.name for file in tmp_path.iterdir()] == ["dp-gate.toml"]
+
+
+def test_a_replay_does_not_wipe_a_folder_that_is_not_its_own(project, monkeypatch):
+    project.init()
+    monkeypatch.setenv("DP_GATE_DEMO", str(project.folder))
+    with pytest.raises(SystemExit, match="files that no replay wrote"):
+        demo.start_afresh()
+    project.gate.verify()
 
 
 def test_the_example_imports_only_the_public_api():
