@@ -32,7 +32,7 @@ def notify(channel: Channel, page: Page) -> str | None:
                 return f"{channel.url.env} does not hold one URL that apprise understands"
             taken = services.notify(
                 title=page.title,
-                body=_fit(services[0], page),
+                body=fit(services[0], page),
                 notify_type="success" if page.phase == "resolved" else _TYPES[page.severity],
                 body_format="text",
             )
@@ -41,7 +41,7 @@ def notify(channel: Channel, page: Page) -> str | None:
     return None if taken else "the receiver did not answer, or did not accept it"
 
 
-def _fit(service: Any, page: Page) -> str:
+def fit(service: Any, page: Page) -> str:
     """Set a service up for one page, and return the body to give it."""
     if service.secure_protocol != "pagerduty":
         return page.body

@@ -4,6 +4,7 @@ A sender claims a page in one transaction, sends it in none, and marks it in ano
 between, the claim runs out and the page goes again: at least once, and usually exactly once.
 """
 
+from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,8 @@ CLAIM_SECONDS = 300.0
 _NEWS_SECONDS = 7 * 86_400.0
 
 _OWED = deliveries.c.delivered_at.is_(None)
+
+Routing = Callable[[Alert], Collection[str]]
 
 
 @dataclass(frozen=True)
@@ -35,29 +38,17 @@ class Deliveries:
         self._now = now
         self.outbox = Outbox(connection, now)
 
-    def route(self, channels_of: Callable[[Alert], Collection[str]]) -> None:
-        """Owe each page to its channels, and each recovery to those that are owed its page.
-
-        A channel that is added later gets the open incidents, and none of the history.
-        """
-        row = deliveries.c
-        owed = set(
-            map(tuple, self._connection.execute(sa.select(row.alert, row.channel, row.phase)))
-        )
-        routed = {alert for alert, _, _ in owed}
-        recent = outbox.c.resolved_at.is_(None) | (outbox.c.resolved_at > self._now - _NEWS_SECONDS)
-        wanted = owed | {
-            (alert.id, channel, "opened")
-            for alert in self.outbox.alerts(recent)
-            if alert.resolved_at is None or alert.id not in routed
-            for channel in channels_of(alert)
-        }
-        ended = sa.select(outbox.c.id).where(outbox.c.resolved_at.is_not(None))
-        over = set(self._connection.scalars(ended))
-        wanted |= {(alert, channel, "resolved") for alert, channel, _ in wanted if alert in over}
-        for alert, channel, phase in wanted - owed:
+    def route(self, channels_of: Routing) -> None:
+        """Owe each page to its channels, and each recovery to those that are owed its page."""
+        for alert, channel, phase in self._unrouted(channels_of):
             new = {"alert": alert, "channel": channel, "phase": phase}
             self._connection.execute(sa.insert(deliveries).values(attempts=0, next_try=0, **new))
+
+    def repeat(self, *, sent_before: float) -> None:
+        """Owe the open incidents' pages again."""
+        row, still = deliveries.c, sa.select(outbox.c.id).where(outbox.c.resolved_at.is_(None))
+        sent = sa.update(deliveries).where(row.alert.in_(still), row.delivered_at < sent_before)
+        self._connection.execute(sent.values(delivered_at=None, next_try=0))
 
     def claim(self, channel: str, *, instead_of: Claim | None = None) -> Claim | None:
         """The oldest page that nobody is sending. Those of one incident keep their order.
@@ -87,11 +78,29 @@ class Deliveries:
         else:
             self._set(claim, next_try=0)
 
-    def owed(self) -> dict[str, int]:
-        """The number of undelivered pages, by channel."""
-        channel = deliveries.c.channel
-        query = sa.select(channel, sa.func.count()).where(_OWED).group_by(channel)
-        return {row[0]: row[1] for row in self._connection.execute(query)}
+    def owed(self, channels_of: Routing) -> Counter[str]:
+        """The undelivered pages by channel, those that no sender has seen too. It only reads."""
+        routed = self._connection.scalars(sa.select(deliveries.c.channel).where(_OWED))
+        return Counter([*routed, *(channel for _, channel, _ in self._unrouted(channels_of))])
+
+    def _unrouted(self, channels_of: Routing) -> set[tuple[int, str, str]]:
+        """A channel that is added later gets the open incidents, and none of the history."""
+        row = deliveries.c
+        known = set(
+            map(tuple, self._connection.execute(sa.select(row.alert, row.channel, row.phase)))
+        )
+        routed = {alert for alert, _, _ in known}
+        recent = outbox.c.resolved_at.is_(None) | (outbox.c.resolved_at > self._now - _NEWS_SECONDS)
+        wanted = known | {
+            (alert.id, channel, "opened")
+            for alert in self.outbox.alerts(recent)
+            if alert.resolved_at is None or alert.id not in routed
+            for channel in channels_of(alert)
+        }
+        ended = sa.select(outbox.c.id).where(outbox.c.resolved_at.is_not(None))
+        over = set(self._connection.scalars(ended))
+        wanted |= {(alert, channel, "resolved") for alert, channel, _ in wanted if alert in over}
+        return wanted - known
 
     def _set(self, claim: Claim, **values: float) -> None:
         row = deliveries.c

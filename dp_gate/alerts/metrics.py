@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
@@ -13,6 +14,7 @@ from dp_gate.alerts.deliveries import Deliveries
 from dp_gate.errors import InputError
 from dp_gate.gate import Gate
 from dp_gate.ledger.state import DatasetState, each_spend
+from dp_gate.ledger.status import outside_promise
 from dp_gate.policy.alerts import SEVERITIES
 
 _HELP = {
@@ -26,6 +28,7 @@ _HELP = {
     "model_budget_used_ratio": "A model's share of the budget of the cohort that has used most.",
     "segment_budget_used_ratio": "The share of the budget used in one segment.",
     "headroom_days": "The days until the forecast's first block; +Inf if it has none.",
+    "cohorts_outside_promise": "The live cohorts that are overridden, overspent, lost or seeded.",
     "resets": "The resets so far.",
     "enforcing": "1 in enforce mode, 0 in observe mode.",
     "last_release_timestamp_seconds": "When a model's latest day was released.",
@@ -63,7 +66,8 @@ def metrics(gate: Gate) -> bytes:
     gauges, policy = _Gauges(), gate.policy
     with gate.ledger.read() as snapshot:
         retrains, unresolved = watch.last_retrains(snapshot), snapshot.outbox.unresolved()
-        owed = Deliveries(snapshot.connection, snapshot.now).owed()
+        channels_of = partial(pages.channels_of, policy.alerts, snapshot.state)
+        owed = Deliveries(snapshot.connection, snapshot.now).owed(channels_of)
     gauges.set("ledger_up", 1)
     gauges.set("checked_timestamp_seconds", snapshot.now)
     for dataset in snapshot.state.datasets.values():
@@ -83,13 +87,17 @@ def metrics(gate: Gate) -> bytes:
     for severity in SEVERITIES:
         gauges.set("open_incidents", levels[severity], severity=severity)
     for channel in policy.alerts.channels:
-        gauges.set("undelivered_pages", owed.get(channel, 0), channel=channel)
+        gauges.set("undelivered_pages", owed[channel], channel=channel)
     return gauges.text()
 
 
 def _spend(gauges: _Gauges, dataset: DatasetState) -> None:
     name, reading = dataset.name, dataset.reading()
-    gauges.set("epsilon", reading.epsilon, dataset=name, method="renyi_filter")
+    marked = {(cohort, mark) for _, cohort, s in dataset.spends() for mark in outside_promise(s)}
+    marks = Counter(mark for _, mark in marked)
+    epsilon = math.inf if marks["seeded_noise"] else reading.epsilon
+    gauges.set("epsilon", epsilon, dataset=name, method="renyi_filter")
+    gauges.set("cohorts_outside_promise", len({cohort for cohort, _ in marked}), dataset=name)
     gauges.set("delta", reading.delta, dataset=name)
     gauges.set("releases", reading.releases, dataset=name)
     gauges.set("budget_epsilon", reading.budget_epsilon, dataset=name)

@@ -47,11 +47,18 @@ def severity(alert: Alert, settings: Alerts, state: State) -> Severity:
     return "warning" if aside and level == "critical" else level
 
 
+def channels_of(settings: Alerts, state: State, alert: Alert) -> list[str]:
+    level = severity(alert, settings, state)
+    return [name for name, own in settings.channels.items() if level in own.severities]
+
+
 def page(alert: Alert, phase: Phase, settings: Alerts, state: State) -> Page:
     """``state`` gives the spend as it stands. It is empty where the ledger cannot be read."""
     story, level = stories.tell(alert.kind, alert.details), severity(alert, settings, state)
     url = text.link(alert.details.get("context", alert.details).get("run_url"))
-    incident = f"{alert.kind} {alert.id}, opened {stories.moment(alert.opened_at)}"
+    # An outage is numbered in a file of its own, and `alerts close` takes the ledger's numbers.
+    number = f" {alert.id}" if state.ledger_id else ""
+    incident = f"{alert.kind}{number}, opened {stories.moment(alert.opened_at)}"
     if alert.resolved_at is not None:
         incident += f", over since {stories.moment(alert.resolved_at)}"
     if phase == "resolved":
@@ -67,7 +74,7 @@ def page(alert: Alert, phase: Phase, settings: Alerts, state: State) -> Page:
             "Clears": story.clears,
             "To do": "".join(f"\n  {fix}" for fix in story.fixes),
             **({"Run": url} if url else {}),
-            "Runbook": f"docs/runbook.md#{alert.kind}",
+            "Runbook": f"{text.link(settings.runbook_url) or 'docs/runbook.md'}#{alert.kind}",
         }
     # Hosts keep their own record of an outage, so its key must not depend on when each saw it.
     unique = f"{state.ledger_id} {alert.id} {alert.opened_at}" if state.ledger_id else ""

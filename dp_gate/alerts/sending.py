@@ -19,7 +19,7 @@ from dp_gate.errors import DpGateError, InputError, LedgerDamagedError, LedgerMi
 from dp_gate.figures import counted
 from dp_gate.gate import Gate
 from dp_gate.ledger import Ledger
-from dp_gate.ledger.outbox import Alert
+from dp_gate.ledger.entries import Gap
 from dp_gate.ledger.state import State
 from dp_gate.policy import Policy
 from dp_gate.policy.alerts import Alerts
@@ -52,6 +52,8 @@ class Sent:
     """The next round tries these again."""
     open: list[str] = field(default_factory=list)
     """The titles of the incidents that are open."""
+    unheard: list[str] = field(default_factory=list)
+    """Those of them whose severity no channel takes."""
     outage: str | None = None
     """Why the ledger or the policy could not be used."""
     exit_code: int = 0
@@ -64,6 +66,7 @@ class Sent:
 
     def __str__(self) -> str:
         lines = [*map(str, self.delivered + self.failed), *self.problems]
+        lines += [f"No channel takes this: {title}" for title in self.unheard]
         sent = f"{counted(len(self.delivered), 'page')} sent"
         last = self.outage or f"{counted(len(self.open), 'incident')} open."
         return "\n".join([*lines, f"{sent}; {last}"])
@@ -146,6 +149,10 @@ def _look(ledger: Ledger, policy: Policy, sent: Sent) -> State:
         if transaction.seq == snapshot.seq:  # Otherwise they are old news; the next round looks.
             watch.record(transaction.outbox, findings)
         watch.close_abandoned(transaction.outbox, transaction.state, policy, transaction.now)
+        # A backup can hold an incident as open and paged, long after on-call saw it resolved.
+        for gap in transaction.entries(Gap):
+            deliveries = Deliveries(transaction.connection, transaction.now)
+            deliveries.repeat(sent_before=gap.at.timestamp())
         return transaction.state
 
 
@@ -161,14 +168,14 @@ def _deliver(
     state: State,
     sent: Sent,
 ) -> None:
-    def channels_of(alert: Alert) -> list[str]:
-        severity = pages.severity(alert, settings, state)
-        return [name for name, own in settings.channels.items() if severity in own.severities]
-
+    channels_of = partial(pages.channels_of, settings, state)
     with writing() as deliveries:
         deliveries.route(channels_of)
         unresolved = deliveries.outbox.unresolved()
-    sent.open += [pages.page(alert, "opened", settings, state).title for alert in unresolved]
+    for alert in unresolved:
+        sent.open.append(pages.page(alert, "opened", settings, state).title)
+        if not channels_of(alert):
+            sent.unheard.append(sent.open[-1])
     for name, channel in settings.channels.items():
         failed = None
         while True:

@@ -17,6 +17,15 @@ Details = Mapping[str, Any]
 _UNAFFECTED = "Not affected: the models already released stay as they are."
 _AGEING = f"{_UNAFFECTED[:-1]}, and grow older."
 _HALTED = f"{_UNAFFECTED} No model is retrained, and no other alert is sent, until it clears."
+_APPLY = "undo the edit, or have whoever made it run dp-gate apply"
+_REPAIRS = {
+    "unreachable": ["check the database, the network and the password"],
+    "missing": [
+        "check ledger.url, the key and the mounts on this host",
+        "if it is lost, put back a backup and run dp-gate recover; never dp-gate init",
+    ],
+    "damaged": ["keep a copy of it as it is", "dp-gate recover"],
+}
 _ROWS = {
     "retired": "retired records dated inside the window",
     "repeated_id": "repeated ids",
@@ -97,7 +106,7 @@ def _refusal(details: Details) -> tuple[str, str, list[str]]:
         case "policy_not_applied":
             cause = "The policy file differs from the policy in force."
             clears = "Not by itself: undo the edit or apply it, then run it again."
-            return cause, clears, ["dp-gate apply --dry-run", "dp-gate apply"]
+            return cause, clears, ["dp-gate apply --dry-run", _APPLY]
     return "", "With the next retrain that is admitted.", []
 
 
@@ -144,7 +153,7 @@ def _expiry_overdue(details: Details) -> Story:
         serving=f"{_UNAFFECTED} In enforce mode, no model on {name} is retrained until it clears.",
         clears="Not by itself: once a scan finds the records gone from every source.",
         fixes=[
-            f"dp-gate find-rows {name} --day {day} --out rows.csv",
+            f"dp-gate find-rows {name} --day {day} --out due-{name}-{day}.csv",
             "purge those rows, or mend the source",
             f"dp-gate expire {name} --day {day}",
         ],
@@ -160,9 +169,9 @@ def _will_block(details: Details) -> Story:
         cause=f"On its present schedule, the retrain for {details['first_block']} does not fit, "
         + (f"and none does until {lifts}." if lifts else "and no later one does."),
         serving="Not affected. In enforce mode, retrains stop on that day.",
-        clears="Once the forecast shows no block within alerts.warn_days.",
+        clears="Once the forecast no longer shows a block that soon.",
         fixes=["dp-gate forecast", "dp-gate plan", "raise the noise, or retrain less often"],
-        recovery="The forecast shows no block within alerts.warn_days.",
+        recovery="The forecast no longer shows a block that soon.",
     )
 
 
@@ -172,13 +181,14 @@ def _stale(details: Details) -> Story:
     if details["last_day"]:
         last = f"Its last release was for {details['last_day']}, at {moment(details['last_at'])}."
     late = f" Late segments: {_some([typed(s) for s in segments])}." if segments else ""
+    explain = [f"dp-gate explain {details['entry']}"] if details["entry"] else []
     return Story(
         headline=f"{model} has had no release for too long",
         cause=f"{last} One is due every {counted(details['every_days'], 'day')}. The gate has not "
-        f"refused it, so its run did not start, or failed.{late}",
+        f"refused it, so its run did not start, has failed or hangs.{late}",
         serving=_AGEING,
         clears="With its next release.",
-        fixes=["dp-gate log --last 20", "look at the schedule and the last run"],
+        fixes=[*explain, "look at the schedule and the last run"],
         recovery="No release is late any more.",
     )
 
@@ -199,13 +209,14 @@ def _override(details: Details) -> Story:
 def _audit_failed(details: Details) -> Story:
     return Story(
         headline=f"an audit of {details['model']} found more leakage than its ε allows",
-        cause=typed(details["message"]),
+        cause=plain(details["message"]),
         serving="Possibly: models trained this way may be less private than their reports say.",
-        clears="Once an audit of the model passes, or by dp-gate alerts close.",
+        clears="Once an audit that is at least as large passes, or by dp-gate alerts close.",
         fixes=[
             "pause its retrains",
             f"dp-gate audit {details['model']}",
-            "dp-gate withdraw --help",
+            "run the command that this prints, which repeats the audit",
+            "if it fails again, tell the privacy reviewer; dp-gate withdraw marks its releases",
         ],
         recovery="An audit of the model has passed.",
     )
@@ -217,7 +228,7 @@ def _ledger_unusable(details: Details) -> Story:
         cause=plain(details["message"]),
         serving=_HALTED,
         clears="Once the ledger answers and passes its checks.",
-        fixes=["dp-gate verify"] + ["dp-gate recover"] * (details["state"] != "unreachable"),
+        fixes=["dp-gate verify", *_REPAIRS[details["state"]]],
         recovery="The ledger passes its checks. Run any retrain that failed again.",
     )
 
@@ -257,7 +268,13 @@ def _kinds(details: Details) -> str:
 
 def _find_rows(details: Details) -> list[str]:
     day = details["run"]["day"]
-    return [f"dp-gate find-rows {name} --day {day} --out rows.csv" for name in details["datasets"]]
+    return [
+        *(
+            f"dp-gate find-rows {name} --day {day} --out bad-{name}-{day}.csv"
+            for name in details["datasets"]
+        ),
+        "add --rows FILE to that if the training set is not one of the sources",
+    ]
 
 
 _TELLERS: dict[str, Callable[[Details], Story]] = {

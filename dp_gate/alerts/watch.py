@@ -15,6 +15,8 @@ from dp_gate.policy.models import TRAINING
 from dp_gate.retention import evidence
 
 DAY = 86_400.0
+WATCHED = ("stale", "will_block")
+"""Every round looks for these again."""
 
 Track = tuple[str, str | None]
 """A model, with its segment if it has one."""
@@ -46,7 +48,9 @@ def last_retrains(snapshot: Snapshot) -> dict[Track, Entry[Release]]:
 def find_stale(snapshot: Snapshot, policy: Policy, findings: Findings) -> None:
     """By the clock and not by logical days, so that replaying history pages nobody."""
     done, declared = last_retrains(snapshot), _declared(snapshot)
-    running = {snapshot.state.open[release].model for release in snapshot.running()}
+    tried = {(e.body.model, e.body.segment): e for e in snapshot.entries(Release)}
+    running = [entry for number in snapshot.running() if (entry := snapshot.entry(number))]
+    began = {snapshot.state.open[entry.seq].model: entry.at.timestamp() for entry in running}
     refused: dict[Track, float] = {}
     for refusal in snapshot.entries(Refusal):
         track = refusal.body.model, refusal.body.segment
@@ -69,12 +73,12 @@ def find_stale(snapshot: Snapshot, policy: Policy, findings: Findings) -> None:
             for track in _tracks(policy, name)
             if (done[track].at.timestamp() if track in done else begins) < limit
         ]
-        # A refusal has paged already, and a run under way may be the recovery.
+        # A refusal has paged already, and a run under way may be the recovery, unless it hangs.
         unexplained = [t for t in late if t not in blocked and refused.get(t, 0) < limit]
         if not late or any(_planned_end(policy, own) < today for own in model.datasets):
             findings.over.add(f"stale/{name}")
-        elif unexplained and name not in running:
-            last = done.get(unexplained[0])
+        elif unexplained and began.get(name, 0) < limit:
+            last, attempt = done.get(unexplained[0]), tried.get(unexplained[0])
             details = {
                 "datasets": model.datasets,
                 "model": name,
@@ -82,7 +86,8 @@ def find_stale(snapshot: Snapshot, policy: Policy, findings: Findings) -> None:
                 "every_days": model.every_days,
                 "last_day": last.body.day if last else None,
                 "last_at": last.at.timestamp() if last else None,
-                "run_url": last.body.context.get("run_url") if last else None,
+                "entry": attempt.seq if attempt else None,
+                "run_url": attempt.body.context.get("run_url") if attempt else None,
             }
             findings.firing[f"stale/{name}"] = "stale", details
 

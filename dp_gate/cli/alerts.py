@@ -72,11 +72,18 @@ def close(
     json: JsonFlag = False,
 ) -> None:
     """Close an incident by hand. It changes no decision, and opens again if its cause recurs."""
+    from dp_gate.alerts.watch import WATCHED
+
     with open_gate(policy).ledger.write(audit=False) as transaction:
         found = [alert for alert in transaction.outbox.unresolved() if alert.id == number]
         if not found:
             raise InputError(
                 f"incident {number} is not open; `dp-gate alerts list` shows which are"
+            )
+        if (kind := found[0].kind) in WATCHED:
+            raise InputError(
+                f"incident {number} ({kind}) ends by itself with its cause. If it were closed, "
+                "the next round would find it and page again"
             )
         transaction.outbox.resolve(found[0].incident, "It was closed by hand.")
     return emit({"closed": number}) if json else say(f"Closed incident {number}.")

@@ -10,10 +10,12 @@ from dp_gate.cli.common import JsonFlag, PolicyOption, console, emit, open_gate,
 from dp_gate.figures import counted, delta_text, percent, round_up
 
 if TYPE_CHECKING:
+    from dp_gate.gate import Gate
     from dp_gate.ledger.status import CohortStatus, DatasetStatus
 
 _BARS = " ▁▂▃▄▅▆▇█"
 _WIDTH = 60
+_STYLES = {"critical": "bold red", "warning": "yellow"}
 
 
 def status(
@@ -25,15 +27,17 @@ def status(
     json: JsonFlag = False,
 ) -> None:
     """Show the live spend of each dataset."""
-    datasets = open_gate(policy).status(tight=tight)
+    gate = open_gate(policy)
+    datasets = gate.status(tight=tight)
     if json:
         return emit({"datasets": datasets})
+    incidents = _incidents(gate)
     for name, found in datasets.items():
-        console.print(Text(name, "bold"), "(observe mode)" if found.mode == "observe" else "")
+        console.print(Text(name + " (observe mode)" * (found.mode == "observe"), "bold"))
         grid = Table.grid(padding=(0, 2))
         grid.add_column(style="dim", no_wrap=True)
-        for label, text in _lines(found):
-            grid.add_row(f"  {label}", Text(text, "yellow" if label == "warning" else ""))
+        for label, text in incidents.get(name, []) + _lines(found):
+            grid.add_row(f"  {label}", Text(text, _STYLES.get(label, "")))
         console.print(grid)
         if cohorts:
             console.print(_table([cohort for cohort in found.cohorts if not cohort.retired]))
@@ -41,7 +45,24 @@ def status(
     return None
 
 
+def _incidents(gate: "Gate") -> dict[str, list[tuple[str, str]]]:
+    """The severity and headline of each open incident, by dataset."""
+    from dp_gate.alerts import pages, stories
+
+    with gate.ledger.read() as snapshot:
+        unresolved = snapshot.outbox.unresolved()
+    found: dict[str, list[tuple[str, str]]] = {}
+    for alert in (alert for alert in unresolved if alert.kind != "override"):
+        level = pages.severity(alert, gate.policy.alerts, snapshot.state)
+        text = f"{stories.tell(alert.kind, alert.details).headline} (dp-gate alerts list)"
+        for name in alert.details.get("datasets", []):
+            found.setdefault(name, []).append((level, text))
+    return found
+
+
 def _lines(found: "DatasetStatus") -> list[tuple[str, str]]:
+    from dp_gate.alerts.spenders import describe
+
     worst, delta = found.worst, f"δ {delta_text(found.delta)}"
     covers = counted(worst.releases, "release")
     if worst.order is None:
@@ -49,6 +70,7 @@ def _lines(found: "DatasetStatus") -> list[tuple[str, str]]:
     else:
         filled = round(min(found.budget_used, 1) * 30)
         live = [cohort for cohort in found.cohorts if not cohort.retired]
+        shares = max(live, key=lambda cohort: cohort.budget_used).used_by_model
         lines = [
             ("budget used", f"{'█' * filled}{'░' * (30 - filled)} {percent(found.budget_used)}"),
             (
@@ -57,6 +79,7 @@ def _lines(found: "DatasetStatus") -> list[tuple[str, str]]:
                 f"{worst.order}, {covers} on the worst cohort, {worst.cohort})",
             ),
             *_tight_lines(found, delta, covers),
+            ("by model", describe(shares)),
             ("by cohort", f"{_sparkline(live)}\n{live[0].day} to {live[-1].day}"),
         ]
     lines += [(f"segment {name}", str(reading)) for name, reading in found.segments.items()]

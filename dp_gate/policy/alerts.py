@@ -1,8 +1,9 @@
 """Where alerts go."""
 
+import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from dp_gate.policy.fields import Days, FromEnv, Name, PositiveDays, Setting, Table
 
@@ -29,6 +30,12 @@ def _secret(value: Any) -> Any:
     return value
 
 
+def _address(value: str) -> str:
+    if not re.fullmatch(r"https?://[\w.:-]+(/[^\s#]*)?", value):
+        raise ValueError("must be an http or https address, with no password and no #")
+    return value
+
+
 class Channel(Table):
     url: Annotated[FromEnv, BeforeValidator(_secret)]
     severities: Annotated[list[Severity], Field(min_length=1)] = Field(
@@ -41,4 +48,5 @@ class Alerts(Table):
     severity: dict[Kind, Severity] = Field(default_factory=dict)
     warn_days: Days = 14
     late_days: PositiveDays = 1
+    runbook_url: Annotated[str, AfterValidator(_address)] | None = None
     outage_file: Setting = "dp-gate-outages.db"

@@ -79,7 +79,10 @@ class Canvas:
         self._path("".join(parts), f"fill {style}")
 
     def crosses(self, points: Iterable[Point], style: str) -> None:
-        spaced = {round(x / 9): (x, y) for x, y in points}.values()
+        spaced: list[Point] = []
+        for point in sorted(points):
+            if not spaced or point[0] - spaced[-1][0] >= 10:
+                spaced.append(point)
         parts = (f"M{x - 3.5:.1f} {y - 3.5:.1f}l7 7m0-7l-7 7" for x, y in spaced)
         self._path("".join(parts), f"line {style}")
 

@@ -252,19 +252,35 @@ class Attack(Facts):
     claimed_epsilon: Figure
     releases: int
     informative: bool
+    refutes: bool
 
 
 class Audit(Facts):
+    """The latest audit of the release's settings, or failing that of the model.
+
+    The intervals hold at `confidence`, and the lower bounds together at `epsilon_confidence`.
+    """
+
     at: datetime
+    ran: str
+    other_settings: bool
     informative: bool
     delta: float
     confidence: float
+    epsilon_confidence: float
+    scheduled_releases: int
     attacks: list[Attack]
     summary: str
 
-    @property
-    def contradictions(self) -> list[Attack]:
-        return [attack for attack in self.attacks if attack.epsilon_lower > attack.claimed_epsilon]
+
+class Refutation(Facts):
+    """A failed audit of any model that is charged to the same datasets, as of now."""
+
+    entry: int
+    at: datetime
+    model: str
+    finding: str
+    cleared_by: int | None
 
 
 class OtherAudit(Facts):
@@ -330,6 +346,7 @@ class Card(Facts):
     withdrawn: list[Withdrawal]
     exposure: Exposure | None
     audit: Audit | None
+    refutations: list[Refutation]
     other_audits: list[OtherAudit]
     planned_trials: int
     limits: list[str]

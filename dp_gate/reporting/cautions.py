@@ -1,12 +1,11 @@
 """What a reader must know before trusting a figure: the promise's limits, and its breaches."""
 
-import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from dp_gate import days
 from dp_gate.days import Window
-from dp_gate.figures import counted, delta_text, round_down, round_up
+from dp_gate.figures import counted, delta_text
 from dp_gate.reporting.card import Card, DatasetCard, Mark
 
 UNAPPLIED = (
@@ -26,10 +25,6 @@ MARKS: Mapping[Mark, tuple[str, str]] = {
     "over_budget": ("over budget", "more than the budget was spent on"),
     "override": ("outside the promise", "an override raised the budget of"),
 }
-
-
-def at_least(epsilon: float) -> str:
-    return round_down(epsilon) if math.isfinite(epsilon) else "∞"
 
 
 def limits(datasets: list[DatasetCard]) -> list[str]:
@@ -85,14 +80,19 @@ def warnings(card: Card) -> Iterator[str]:
         if ancestors := sorted(withdrawn.intersection(release.lineage)):
             listed = ", ".join(map(str, ancestors))
             yield f"This model was warm-started from a withdrawn one (release {listed})."
-    if (audit := card.audit) and audit.contradictions:
-        attack = max(audit.contradictions, key=lambda a: a.epsilon_lower - a.claimed_epsilon)
-        yield (
-            "The audit contradicts the claim: it found ε of at least "
-            f"{at_least(attack.epsilon_lower)} where {round_up(attack.claimed_epsilon)} was "
-            f"claimed (δ {delta_text(audit.delta)}, {counted(attack.releases, 'release')}). "
-            "Do not rely on this report's figures until that is explained."
-        )
+    for failed in {(own.model, own.cleared_by): own for own in card.refutations}.values():
+        which = f"{failed.model}, {failed.at:%Y-%m-%d}"
+        if failed.cleared_by is None:
+            yield (
+                f"The audit contradicts the claim ({which}): {failed.finding}. Do not rely on "
+                "this report's figures until that is explained."
+            )
+        else:
+            yield (
+                f"An audit failed ({which}): {failed.finding}. A later one passed (entry "
+                f"{failed.cleared_by}), but if the trainer was at fault, its releases before "
+                "then leak more than they were charged."
+            )
     if card.previous_report and card.previous_report.changed:
         yield "The accounting has changed since the previous report; see Method."
 

@@ -8,11 +8,10 @@ from dp_gate.errors import InputError
 from dp_gate.gate import Gate
 from dp_gate.gate.lineage import WITHDRAWAL
 from dp_gate.ledger import in_force
-from dp_gate.ledger.entries import Entry, Note
 from dp_gate.ledger.state import DatasetState
 from dp_gate.policy import Model, Policy
 from dp_gate.policy.policy import named
-from dp_gate.reporting import card, cautions, previous, totals
+from dp_gate.reporting import audits, card, cautions, previous, totals
 from dp_gate.reporting.dataset_card import carried, dataset_card, since
 from dp_gate.reporting.private import private_facts
 from dp_gate.reporting.view import View, read_view
@@ -51,6 +50,7 @@ def gather(
     ]
     subject, method = _subject(view), _method(datasets)
     segment = subject.segment if subject and view.past else segment
+    charged = (own.model for dataset in datasets for own in dataset.attempts if own.charged)
     facts = card.Card(
         model=model,
         segment=segment,
@@ -80,8 +80,9 @@ def gather(
         ],
         withdrawn=list(_withdrawn(view, model, segment)),
         exposure=_exposure(settings),
-        audit=_audit(view, model),
-        other_audits=list(_other_audits(view, model)),
+        audit=audits.latest(view.notes, model, subject),
+        refutations=audits.refutations(view.notes, {model, *charged}),
+        other_audits=audits.others(view.notes, model),
         planned_trials=settings.trials if settings else 0,
         limits=cautions.limits(datasets),
         method=method,
@@ -166,30 +167,6 @@ def _exposure(settings: Model | None) -> card.Exposure | None:
     return (
         card.Exposure(**settings.exposure.model_dump()) if settings and settings.exposure else None
     )
-
-
-def _latest(view: View, model: str, topic: str) -> Entry[Note] | None:
-    notes = (n for n in reversed(view.notes) if n.body.topic == topic and n.seq <= view.last.seq)
-    return next((note for note in notes if note.body.data["model"] == model), None)
-
-
-def _audit(view: View, model: str) -> card.Audit | None:
-    note = _latest(view, model, "audit")
-    if note is None:
-        return None
-    data = note.body.data
-    attacks = (
-        {"claimed_epsilon": data["claimed_epsilon"], "releases": 1} | a for a in data["attacks"]
-    )
-    known = [{key: attack[key] for key in card.Attack.model_fields} for attack in attacks]
-    data = data | {"at": note.at, "attacks": known}
-    return card.Audit.model_validate({key: data[key] for key in card.Audit.model_fields})
-
-
-def _other_audits(view: View, model: str) -> Iterator[card.OtherAudit]:
-    for topic in ("cohort_audit", "group_audit"):
-        if note := _latest(view, model, topic):
-            yield card.OtherAudit(topic=topic, at=note.at, summary=note.body.data["summary"])
 
 
 def _method(datasets: list[card.DatasetCard]) -> card.Method:

@@ -3,7 +3,7 @@
 import base64
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import UTC, date, datetime
+from datetime import UTC, datetime
 
 from dp_gate import days
 from dp_gate.accounting.composition import VALIDITY
@@ -13,8 +13,7 @@ from dp_gate.ledger import Snapshot, in_force
 from dp_gate.ledger.state import DatasetState, each_spend
 from dp_gate.ledger.status import DatasetStatus
 from dp_gate.planning import Forecast
-from dp_gate.policy import Policy
-from dp_gate.reporting import cautions, phrases, plots, totals
+from dp_gate.reporting import cautions, phrases, plots, standing, totals
 from dp_gate.reporting.card import Total
 from dp_gate.reporting.document import Table, Tone
 from dp_gate.reporting.render import markdown_text, render
@@ -33,6 +32,11 @@ class _Found:
     retired: Total | None
     segments: dict[str, Total]
     warnings: list[str]
+    troubles: list[standing.Trouble]
+
+    @property
+    def blocked(self) -> bool:
+        return any(trouble.state == "Blocked" for trouble in self.troubles)
 
 
 @dataclass(frozen=True)
@@ -106,6 +110,7 @@ def _read(gate: Gate, ledger: Snapshot, story: Story, state: DatasetState) -> _F
         retired=totals.total(retired, policy) if retired else None,
         segments={s: totals.total(totals.of_segment(live, s), policy) for s in segments},
         warnings=warnings,
+        troubles=standing.troubles(ledger.outbox.unresolved(), gate.policy, name),
     )
 
 
@@ -113,12 +118,7 @@ def _panel(gate: Gate, ledger: Snapshot, found: _Found, status: DatasetStatus) -
     timeline = found.timeline
     ahead = outlook(ledger.books, gate.policy, timeline.name)
     alone = per_refresh(gate.ledger, timeline, cache=False)
-    state, tone = phrases.verdict(found.live, observing=timeline.policy.mode == "observe")
-    standing = _standing(timeline, gate.policy)
-    if standing:
-        state, tone = "Blocked" if tone == "good" else f"Blocked; {state.lower()}", "bad"
-    elif tone == "good" and ahead and ahead.first_block:
-        state, tone = f"Will be blocked on {ahead.first_block}", "warn"
+    state, tone = _state(found, ahead)
     retired = f" The worst retired cohort: {phrases.spent(found.retired)}." if found.retired else ""
     latest = f"Latest day {timeline.latest}. " if timeline.readings else ""
     return _Panel(
@@ -127,12 +127,8 @@ def _panel(gate: Gate, ledger: Snapshot, found: _Found, status: DatasetStatus) -
         tone=tone,
         about=f"{latest}{counted(status.releases, 'release')} on live cohorts, "
         f"{status.releases_ever:,} ever; {counted(status.resets, 'reset')}.{retired}",
-        warnings=[
-            f"{_who(b)} was refused for {b.day} ({b.reason}); dp-gate explain says why."
-            for b in standing
-        ]
-        + found.warnings,
-        tiles=[*_spend_tiles(found.live, status), _headroom(ahead, standing)],
+        warnings=[trouble.text for trouble in found.troubles] + found.warnings,
+        tiles=[*_spend_tiles(found.live, status), _headroom(ahead, blocked=found.blocked)],
         charts={
             layout: plots.draw(timeline, ahead, alone, first_width=first, width=width)
             for layout, (first, width) in _LAYOUTS.items()
@@ -141,18 +137,18 @@ def _panel(gate: Gate, ledger: Snapshot, found: _Found, status: DatasetStatus) -
     )
 
 
-def _standing(timeline: Timeline, policy: Policy) -> list[Block]:
-    """Each model's refusal for its latest scheduled run, unless a retrain has made it good."""
-    retrains = sorted((a.body for _, a in timeline.releases if a.trains), key=lambda r: r.day)
-    ran = {(release.model, release.segment): release.day for release in retrains}
-    refusals = (block for _, block in timeline.blocks if block.refused)
-    latest = {(b.model, b.segment): b for b in sorted(refusals, key=lambda b: (b.day, b.entry))}
-    return [
-        block
-        for key, block in latest.items()
-        if block.model in policy.models and ran.get(key, date.min) < block.day
-        if (timeline.latest - block.day).days <= policy.models[block.model].every_days
-    ]
+def _state(found: _Found, ahead: Forecast | None) -> tuple[str, Tone]:
+    """Everything that is amiss, the worst first."""
+    verdict = phrases.verdict(found.live, observing=found.timeline.policy.mode == "observe")
+    states = [*((trouble.state, trouble.tone) for trouble in found.troubles), verdict]
+    if ahead and ahead.first_block and not (ahead.observing or found.blocked):
+        states.append((f"Will be blocked on {ahead.first_block}", "warn"))
+    amiss = sorted(
+        (s for s in dict.fromkeys(states) if s[1] != "good"), key=lambda s: s[1] != "bad"
+    )
+    if not amiss:
+        return verdict
+    return "; ".join(state for state, _ in amiss).capitalize(), amiss[0][1]
 
 
 def _spend_tiles(live: Total, status: DatasetStatus) -> Iterator[_Tile]:
@@ -169,27 +165,29 @@ def _spend_tiles(live: Total, status: DatasetStatus) -> Iterator[_Tile]:
         yield _Tile(label, round_up(status.tight.epsilon), note)
 
 
-def _headroom(ahead: Forecast | None, standing: list[Block]) -> _Tile:
+def _headroom(ahead: Forecast | None, *, blocked: bool) -> _Tile:
     if ahead is None:
         return _Tile("Headroom", "Unknown", "dp-gate forecast says why")
     if ahead.first_block is None:
         until = "on schedule" if ahead.certain else f"through {ahead.through}"
-        note = "but a refusal stands" if standing else "with no retries and punctual purges"
+        note = "but retrains are stopped" if blocked else "with no retries and punctual purges"
         return _Tile("Headroom", "Lasts", f"the budget blocks nothing {until}, {note}")
     lifts = f"lifts on {ahead.lifts}" if ahead.lifts else "does not lift"
-    verb = "would be" if ahead.observing else "is"
+    verb = "would be" if ahead.observing else "is" if ahead.blocked_now else "will be"
     note = f"{ahead.model} {verb} blocked on {ahead.first_block}; the block {lifts}"
     return _Tile("Headroom", counted(ahead.headroom_days or 0, "day"), note)
 
 
 def _tables(found: _Found) -> Iterator[tuple[str, Table]]:
+    if (models := standing.models(found.timeline)).rows:
+        yield "Models", models
     if found.segments:
         ranked = sorted(found.segments.items(), key=lambda pair: -pair[1].epsilon)
         yield "Segments", Table(["segment", "spend"], [[n, phrases.spent(t)] for n, t in ranked])
     runs: dict[tuple[str, str], list[Block]] = {}
     for _, block in found.timeline.blocks:
         reason = block.reason if block.refused else f"{block.reason}, admitted by observe mode"
-        runs.setdefault((_who(block), reason), []).append(block)
+        runs.setdefault((standing.who(block.model, block.segment), reason), []).append(block)
     rows = [
         (window.last, [str(window), who, reason, str(_last_entry(blocks, window))])
         for (who, reason), blocks in runs.items()
@@ -202,7 +200,3 @@ def _tables(found: _Found) -> Iterator[tuple[str, Table]]:
 
 def _last_entry(blocks: list[Block], window: days.Window) -> int:
     return max(block.entry for block in blocks if block.day in window)
-
-
-def _who(block: Block) -> str:
-    return f"{block.model} ({block.segment})" if block.segment else block.model

@@ -2,10 +2,10 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence, Sized
 from dataclasses import dataclass
 from datetime import date
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import TypeVar
 
 from dp_gate import days
@@ -104,7 +104,7 @@ def _cohorts(timeline: Timeline, width: int) -> Chart:
     canvas.axes((value, f"{value * 100:g}%") for value in round_ticks(canvas.top))
     styles = _styles(timeline) | {LOST: ("lost entries", "lost"), _OWN_DELTA: ("δ spent", "lost")}
     layers: dict[tuple[str, str], list[tuple[float, float, float, float]]] = {}
-    for bar in _buckets(shown):
+    for bar in _buckets(shown, _bucket_size(shown)):
         worst = max(bar, key=lambda cohort: cohort.budget_used)
         left, right = canvas.edges(Window(bar[0].day, timeline.policy.payer(bar[-1].day).last))
         right -= 1 if right - left > 7 else 0
@@ -137,33 +137,43 @@ def _releases(timeline: Timeline, width: int) -> Chart:
         for day, attempt in timeline.releases
         if (windows := days.overlap(timeline.touched[attempt.number], [span]))
     ]
-    rows = list(_buckets(touching))
-    canvas = Canvas(span, max(len(rows), 6), width=width, left=60)
+    styles, size = _styles(timeline), _bucket_size(touching)
+    # Models that take turns would blur into one colour, so each has a lane of its own.
+    lanes = {
+        style: _buckets([found for found in touching if styles[found[1].body.model] == style], size)
+        for style in sorted({styles[a.body.model] for _, a, _ in touching}, key=lambda s: s[1])
+    }
+    count = sum(map(len, lanes.values()))
+    apart, gap = count / 25, 0.2 if count <= 60 else 0
+    canvas = Canvas(span, max(count + apart * (len(lanes) - 1), 6), width=width, left=60)
     _shade_retired(canvas, timeline, shown)
-    step = max(1, math.ceil(len(rows) / 5))
-    labelled = ((at, rows[at][0][0]) for at in range(len(rows) - 1, -1, -step))
-    canvas.axes((at + 0.5, f"{day:%b} {day.day}") for at, day in labelled)
-    styles, gap = _styles(timeline), 0.2 if len(rows) <= 60 else 0
-    layers: dict[tuple[str, str], list[tuple[float, float, float, float]]] = {}
-    for at, row in enumerate(rows):
-        by_style: dict[tuple[str, str], list[Window]] = {}
-        for _, attempt, windows in row:
-            by_style.setdefault(styles[attempt.body.model], []).extend(windows)
-        height = canvas.y(at + 1 - gap / 2), canvas.y(at + gap / 2)
-        for style, windows in by_style.items():
-            layers.setdefault(style, []).extend(
-                (*canvas.edges(window), *height) for window in days.merge(windows)
-            )
-    # Where models share a row, the wider goes under the narrower.
-    for (_, name), boxes in sorted(layers.items(), key=lambda layer: -_widest(layer[1])):
-        canvas.boxes(boxes, name)
-    for label, name in sorted(layers, key=lambda style: style[1]):
-        canvas.key("box", name, label)
+    bottoms = list(accumulate((len(rows) + apart for rows in lanes.values()), initial=0.0))
+    ran = [[row[-1][0] for row in rows] for rows in lanes.values()]
+    canvas.axes(_lane_ticks(list(zip(bottoms, ran, strict=False)), canvas.top))
+    for bottom, ((label, style), rows) in zip(bottoms, lanes.items(), strict=False):
+        boxes = (
+            (*canvas.edges(w), canvas.y(bottom + at + 1 - gap / 2), canvas.y(bottom + at + gap / 2))
+            for at, row in enumerate(rows)
+            for w in days.merge(window for _, _, windows in row for window in windows)
+        )
+        canvas.boxes(boxes, style)
+        canvas.key("box", style, label)
     caption = (
-        f"{counted(len(touching), 'release')}, the latest at the top, each across the cohorts "
-        "that it was charged to. A cohort pays for every release above it."
+        f"{counted(len(touching), 'release')}, by model and then by the day on which they ran, "
+        "each across the cohorts that it was charged to. A cohort pays for every release above it."
     )
     return Chart(RELEASES, caption, canvas.finish(f"{RELEASES}. {caption}"))
+
+
+def _lane_ticks(lanes: list[tuple[float, list[date]]], top: float) -> list[tuple[float, str]]:
+    """The day of each lane's latest row, then of as many other rows as there is room for."""
+    latest = [(bottom + len(ran) - 0.5, ran[-1], 0.08) for bottom, ran in lanes]
+    others = [(bottom + at + 0.5, d, 0.16) for bottom, ran in lanes for at, d in enumerate(ran)]
+    ticks: list[tuple[float, str]] = []
+    for height, day, room in latest[::-1] + others[::-1]:
+        if all(abs(height - taken) >= room * top for taken, _ in ticks):
+            ticks.append((height, f"{day:%b} {day.day}"))
+    return ticks
 
 
 def _coming(timeline: Timeline, ahead: Forecast | None) -> list[tuple[date, Reading]]:
@@ -243,10 +253,9 @@ def _styles(timeline: Timeline) -> dict[str, tuple[str, str]]:
     return styles | {model: (model, f"model{at}") for at, model in enumerate(ordered)}
 
 
-def _buckets(items: Sequence[T]) -> Iterator[Sequence[T]]:
-    size = max(1, math.ceil(len(items) / _MOST_BARS))
-    return (items[at : at + size] for at in range(0, len(items), size))
+def _bucket_size(items: Sized) -> int:
+    return max(1, math.ceil(len(items) / _MOST_BARS))
 
 
-def _widest(boxes: list[tuple[float, float, float, float]]) -> float:
-    return max(right - left for left, right, _, _ in boxes)
+def _buckets(items: Sequence[T], size: int) -> list[Sequence[T]]:
+    return [items[at : at + size] for at in range(0, len(items), size)]

@@ -60,7 +60,7 @@ def _headline(card: Card) -> str:
 
 
 def _verdict(card: Card) -> tuple[str, Tone]:
-    if card.audit and card.audit.contradictions:
+    if any(failed.cleared_by is None for failed in card.refutations):
         return "Contradicted by an audit", "bad"
     return phrases.verdict(_now(card), observing=any(d.mode == "observe" for d in card.datasets))
 

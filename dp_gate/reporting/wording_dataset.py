@@ -1,7 +1,6 @@
 """A report's text: the sections that each dataset has."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 from dp_gate.accounting.composition import NEGLIGIBLE, VALIDITY
 from dp_gate.figures import counted, delta_text, percent, round_up
@@ -96,8 +95,8 @@ def scope(card: Card, dataset: DatasetCard) -> Iterator[Block]:
             f"retries); the policy plans {counted(card.planned_trials, 'trial')}. Settings that "
             "were chosen on these rows outside the gate are not charged",
         ),
-        ("Evaluation", _charged(found.evaluations for found in dataset.attempts)),
-        ("Preprocessing and other statistics", _charged(f.statistics for f in dataset.attempts)),
+        ("Evaluation", _charged(own.evaluations if own else {})),
+        ("Preprocessing and other statistics", _charged(own.statistics if own else {})),
     ]
     if dataset.forbidden_features:
         pairs.append(("Never features", ", ".join(dataset.forbidden_features)))
@@ -107,8 +106,8 @@ def scope(card: Card, dataset: DatasetCard) -> Iterator[Block]:
     yield Terms(pairs)
 
 
-def _charged(tallies: Iterable[Mapping[str, int]]) -> str:
-    if counts := sum(map(Counter, tallies), Counter[str]()):
+def _charged(counts: Mapping[str, int]) -> str:
+    if counts:
         return f"charged: {_tally(counts)}. Any other use of private rows for it is not covered"
     return "none was charged, so it is covered only if it used no private rows"
 
@@ -190,7 +189,8 @@ def groups(_: Card, dataset: DatasetCard) -> Iterator[Block]:
             "For k records, such as one person's or one tenant's, the composed figure becomes "
             "(kε, δ·(e^kε − 1)/(e^ε − 1)). Vacuous means that it permits everything. The second "
             "figure composes the mechanisms themselves at an unchanged δ. It is for records that "
-            f"all lie in the cohort above, and is {VALIDITY}."
+            f"all lie in the cohort above, and is {VALIDITY}. The option --group K computes "
+            "it for another small number."
         )
         yield Table(
             ["records", "any records", "records of one cohort"],

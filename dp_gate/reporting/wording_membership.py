@@ -1,12 +1,12 @@
 """A report's text: who could learn what, as proven and as measured."""
 
+import math
 from collections.abc import Iterator
 
 from dp_gate.accounting.composition import VALIDITY
-from dp_gate.figures import counted, delta_text, percent, round_up
+from dp_gate.figures import counted, delta_text, percent, round_down, round_up
 from dp_gate.reporting import phrases
 from dp_gate.reporting.card import Attack, Audit, Card, DatasetCard
-from dp_gate.reporting.cautions import at_least
 from dp_gate.reporting.document import Block, Bullets, Paragraph, Table, Terms
 
 _OUTPUTS = {
@@ -58,10 +58,12 @@ def controls(_: Card, dataset: DatasetCard) -> Iterator[Block]:
 def attacks(card: Card) -> Iterator[Block]:
     if audit := card.audit:
         yield Paragraph(
-            f"Audited {phrases.moment(audit.at)} on public or synthetic rows, at δ "
-            f"{delta_text(audit.delta)} and {audit.confidence * 100:g}% confidence. Each claim "
-            "covers only the releases that its adversary saw, and is not the composed figure. An "
-            "attack shows what is possible at least; a better one may exist."
+            f"Audited {phrases.moment(audit.at)}: {audit.ran}. Each interval holds at "
+            f"{audit.confidence * 100:g}% confidence, and the bounds on ε together at "
+            f"{audit.epsilon_confidence * 100:g}%. Each claim is the tight ε, at δ "
+            f"{delta_text(audit.delta)}, of only the releases that its adversary saw, and is not "
+            "the composed figure. An attack shows what is possible at least; a better one may "
+            "exist."
         )
         yield Paragraph(audit.summary)
         head = ["the adversary sees", "releases", "advantage", "ε is at least", "claimed ε"]
@@ -74,7 +76,8 @@ def attacks(card: Card) -> Iterator[Block]:
 def _row(audit: Audit, attack: Attack) -> list[str]:
     found = ["uninformative", "unknown"]
     if _telling(audit, attack):
-        found = [_interval(attack), at_least(attack.epsilon_lower)]
+        lower = attack.epsilon_lower
+        found = [_interval(attack), round_down(lower) if math.isfinite(lower) else "∞"]
     return [_access(attack), f"{attack.releases:,}", *found, round_up(attack.claimed_epsilon)]
 
 
@@ -113,6 +116,11 @@ def _measured(card: Card) -> str:
     audit = card.audit
     if audit is None:
         return "not measured; dp-gate audit measures it"
+    if audit.other_settings:
+        return (
+            "not measured for this release: the audit below ran with other settings. Run dp-gate "
+            "audit again"
+        )
     telling = [attack for attack in audit.attacks if _telling(audit, attack)]
     if not telling:
         return (
@@ -126,14 +134,22 @@ def _measured(card: Card) -> str:
         f"{_interval(a)} for an adversary who sees {_access(a)} ({counted(a.releases, 'release')})"
         for a in [*own, best]
     )
-    text = f"{edges}. No attack that was tried did better ({audit.confidence * 100:g}% confidence)"
+    text = (
+        f"on public or synthetic rows, at {audit.confidence * 100:g}% confidence: {edges}. No "
+        "attack that was tried did better"
+    )
+    if audit.scheduled_releases > (watched := max(attack.releases for attack in audit.attacks)):
+        text += (
+            f". The schedule puts a unit in {counted(audit.scheduled_releases, 'release')}, and "
+            f"no attack watched more than {watched:,}"
+        )
     if all(attack.access != exposed for attack in telling):
         text += f". Nothing is known for the model's own exposure, {_ACCESS[exposed]}"
     return text
 
 
 def _telling(audit: Audit, attack: Attack) -> bool:
-    return (audit.informative and attack.informative) or attack in audit.contradictions
+    return (audit.informative and attack.informative) or attack.refutes
 
 
 def _access(attack: Attack) -> str:

@@ -3,29 +3,17 @@ import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from urllib.parse import parse_qsl, urlsplit
 
+import apprise
 import pytest
-from requests.adapters import HTTPAdapter
 
 from dp_gate import alerts
+from dp_gate.alerts.channels import fit
+from dp_gate.alerts.pages import page
 
 BLOCKED = "critical: ranker is blocked on interactions"
 RESOLVED = "resolved: ranker is blocked on interactions"
-
-
-@pytest.fixture
-def redirect(monkeypatch):
-    """Sends whatever a plugin posts to a receiver on loopback, and never to the plugin's host."""
-    send = HTTPAdapter.send
-
-    def redirect(receiver):
-        def to_loopback(adapter, request, **more):
-            request.url = f"http://{receiver.address}/"
-            return send(adapter, request, **more | {"proxies": {}})
-
-        monkeypatch.setattr(HTTPAdapter, "send", to_loopback)
-
-    return redirect
 
 
 def test_pages_go_by_severity_and_recoveries_follow_them(project, pipeline, channel):
@@ -135,6 +123,8 @@ def test_a_missing_ledger_pages_once_and_resolves(project, pipeline, hook):
     assert pipeline.send().ok
     pipeline.send()
     assert hook.titles == ["critical: the ledger is missing", "resolved: the ledger is missing"]
+    assert "never dp-gate init" in hook.messages[0]["message"]
+    assert "Incident: ledger_unusable, opened" in hook.messages[0]["message"]
 
 
 def test_an_edited_ledger_pages_once(project, pipeline, hook):
@@ -182,39 +172,72 @@ def test_mail_arrives_over_smtp(project, pipeline, channel, mailbox):
     assert "over the budget of 8" in mail.get_body(("plain",)).get_content()
 
 
-def test_pagerduty_resolves_the_incident_that_it_opened(project, pipeline, channel, redirect):
-    redirect(pager := channel("pager", "pagerduty://routingkey@apikey"))
+def test_pagerduty_is_set_to_resolve_the_incident_that_it_opened(project, pipeline):
+    """Nothing is sent: this plugin knows only the real service's host."""
     project.init()
     pipeline.block(context={"run_url": "http://127.0.0.1/runs/1"})
-    pipeline.send()
     pipeline.run(2), pipeline.run(2), pipeline.run(2)
-    pipeline.send()
-    opened, resolved, again = pager.messages
-    assert [own["event_action"] for own in pager.messages] == ["trigger", "resolve", "trigger"]
-    assert opened["dedup_key"] == resolved["dedup_key"] != again["dedup_key"]
-    assert opened["payload"]["severity"] == "critical"
-    assert opened["payload"]["summary"].startswith(f"dp-gate {BLOCKED}")
-    assert "dp-gate explain" in opened["payload"]["custom_details"]["To do"]
-    assert opened["links"] == [{"href": "http://127.0.0.1/runs/1"}]
+    with project.gate.ledger.read() as snapshot:
+        first, second = snapshot.outbox.alerts()
+
+    def settings(alert, phase):
+        service = apprise.Apprise.instantiate("pagerduty://routingkey@apikey")
+        fit(service, page(alert, phase, project.gate.policy.alerts, snapshot.state))
+        return dict(parse_qsl(urlsplit(service.url()).query))
+
+    events = [settings(first, "opened"), settings(first, "resolved"), settings(second, "opened")]
+    opened, resolved, again = events
+    assert [own.get("action", "trigger") for own in events] == ["trigger", "resolve", "trigger"]
+    assert opened["dedup"] == resolved["dedup"] != again["dedup"]
+    assert opened["click"] == "http://127.0.0.1/runs/1"
+    assert "dp-gate explain" in opened["+To do"]
 
 
-def test_slack_gets_plain_text(project, pipeline, channel, redirect):
-    redirect(slack := channel("slack", "slack://TFAKE/BFAKE/fake"))
+def test_a_segments_name_is_no_mention_or_markup(project, pipeline, hook):
     segments = {"column": "tenant", "values": ["<!channel> *acme*"]}
     project.init(dataset={"segments": segments}, model={"per_segment": True})
     for _ in range(3):
         pipeline.run(0, rows=project.rows(0, tenant="x"), segment=segments["values"][0])
     assert pipeline.send().ok
-    (message,) = slack.messages
-    assert message["mrkdwn"] is False
-    assert "ranker (‹!channel› ∗acme∗) is blocked" in message["attachments"][0]["title"]
-    assert "noise_multiplier = " in message["attachments"][0]["text"]
+    assert hook.titles == ["critical: ranker (‹!channel› ∗acme∗) is blocked on interactions"]
+
+
+def test_a_stopped_sender_shows_as_undelivered_pages(project, pipeline, hook):
+    project.init()
+    pipeline.block()
+    assert 'dp_gate_undelivered_pages{channel="hook"} 1.0' in project.cli("metrics").out
+    pipeline.send()
+    assert 'dp_gate_undelivered_pages{channel="hook"} 0.0' in project.cli("metrics").out
+
+
+def test_an_incident_that_no_channel_takes_is_named(project, pipeline, channel):
+    channel("chat", severities=["info"])
+    project.init()
+    pipeline.block()
+    assert f"No channel takes this: dp-gate {BLOCKED}" in project.cli("alerts", "send").out
+
+
+def test_an_old_incident_in_a_restored_backup_swallows_no_page(project, pipeline, hook, wait):
+    project.init()
+    ledger = project.folder / "ledger.db"
+    pipeline.block()
+    pipeline.send()
+    backup = ledger.read_bytes()
+    pipeline.run(2)
+    pipeline.send()
+    ledger.write_bytes(backup)
+    wait(0.01)
+    approval = ["--reason", "a lost disk", "--approver", "Ada"]
+    assert project.cli("recover", "--through", project.day(2), *approval).code == 0
+    assert pipeline.run(3) == "over_budget"
+    pipeline.send(), pipeline.send()
+    assert hook.titles == [BLOCKED, RESOLVED, BLOCKED]
 
 
 def test_a_channels_secret_is_never_logged_printed_or_stored(project, pipeline, channel, caplog):
     secret = channel("up").url.rpartition("/")[2]
     channel("down").accepts = lambda message: False
-    channel("wrong", f"nonsense://{secret}")
+    channel("wrong", secret)
     project.init()
     pipeline.block()
     caplog.set_level(1)

@@ -264,3 +264,53 @@ def test_a_broken_forecast_or_an_unknown_alert_stops_no_page(project, pipeline, 
     monkeypatch.setattr("dp_gate.planning.forecast", lambda *_, **__: 1 / 0)
     assert "could not be forecast" in str(pipeline.send())
     assert [title.split(":")[0] for title in hook.titles] == ["warning", "critical"]
+
+
+def test_a_run_that_hangs_goes_stale_and_the_page_links_to_it(project, pipeline, hook, wait):
+    project.init(ledger={"lease_seconds": 604_800}, model={"noise_multiplier": 9.0})
+    pipeline.run(0)
+    wait(1)
+    context = {"run_url": "http://127.0.0.1/runs/hung"}
+    gate = project.gate
+    with gate.reserve("ranker", day=project.day(1), rows=project.rows(1), context=context) as grant:
+        for pages in (0, 0, 1):
+            wait(0.9)
+            pipeline.send()
+            assert len(hook.titles) == pages
+    assert "Run: http://127.0.0.1/runs/hung" in hook.messages[0]["message"]
+    assert f"dp-gate explain {grant.release}" in hook.messages[0]["message"]
+
+
+def test_closing_what_every_round_would_reopen_is_refused(project, pipeline, hook, wait):
+    project.init()
+    wait(3)
+    pipeline.send()
+    assert "would find it and page again" in project.cli("alerts", "close", 1).err
+    pipeline.send()
+    assert hook.titles == ["warning: ranker has had no release for too long"]
+
+
+def test_the_find_rows_commands_of_two_pages_both_run(project, pipeline, hook):
+    project.init()
+    pipeline.run(3, rows=project.rows(3, 3))
+    pipeline.expire(4, 0, 4)
+    pipeline.send()
+    commands = [re.search(r"dp-gate (find-rows .*)", own["message"])[1] for own in hook.messages]
+    assert [project.cli(*command.split()).code for command in commands] == [0, 0]
+
+
+def test_a_page_links_to_the_teams_runbook(project, pipeline, hook):
+    project.init(alerts={"runbook_url": "https://wiki.example.test/dp-gate"})
+    pipeline.block()
+    assert "Runbook: https://wiki.example.test/dp-gate#blocked" in project.cli("alerts", "list").out
+    assert "alerts.runbook_url" in project.edit(alerts={"runbook_url": "wiki"}).cli("status").err
+
+
+def test_status_shows_who_spent_and_a_block_while_it_stands(project, pipeline):
+    project.init()
+    pipeline.block()
+    text = " ".join(project.cli("status").out.split())
+    assert "critical ranker is blocked on interactions" in text
+    assert "by model ranker 94.8%" in text
+    pipeline.run(2)
+    assert "blocked" not in project.cli("status").out

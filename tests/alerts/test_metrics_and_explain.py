@@ -40,6 +40,13 @@ def test_gauges_give_the_spend_and_keep_labels_as_text(project, pipeline, hook):
     assert [name for name in found if f"`{name}`" not in manual] == []
 
 
+def test_seeded_noise_leaves_no_finite_epsilon_in_the_gauges(project, pipeline):
+    with project.init().reserve("ranker", day=project.day(1), rows=project.rows(1)) as grant:
+        grant.start("training", private=False)
+    found = {own.name: own.value for own in samples(project.cli("metrics").out)}
+    assert (found["dp_gate_epsilon"], found["dp_gate_cohorts_outside_promise"]) == (math.inf, 2)
+
+
 def test_a_lost_ledger_leaves_no_old_figure_in_the_gauges(project):
     project.init()
     project.cli("metrics", "--out", "gate.prom")

@@ -108,3 +108,36 @@ def test_unapplied_budget_is_neither_shown_nor_forecast(history):
     assert "<strong>Unknown</strong>" in page
     assert "ε 50" not in page
     assert 'a budget of <span class="whole">ε 8</span>' in page
+
+
+def test_refused_retry_of_a_failed_run_shows_as_blocked(history):
+    history.begin(model={"window_days": 1, "noise_multiplier": 1.0})
+    day, rows = history.project.day(0), history.window(0)
+    with pytest.raises(ZeroDivisionError), history.gate.reserve("ranker", day=day, rows=rows):
+        _ = 1 / 0
+    with pytest.raises(RefusedError):
+        history.retrain(0)
+    page = dashboard(history.gate)
+    assert ">Blocked<" in page
+    assert "UTC: failed" in page
+
+
+def test_stuck_expiry_and_failed_audit_take_the_green_away(history):
+    history.begin().daily(range(3))
+    assert ">Within budget<" in dashboard(history.gate)
+    history.expire(3, rows=history.project.rows(0, 3))
+    assert ">Blocked<" in dashboard(history.gate)
+    history.expire(3)
+    with history.gate.ledger.write() as transaction:
+        details = {"datasets": ["interactions"], "model": "ranker"}
+        transaction.outbox.fire("audit_failed/ranker", "audit_failed", details)
+    assert ">Contradicted by an audit<" in dashboard(history.gate)
+
+
+def test_models_that_take_turns_each_get_a_lane(history, svg_of):
+    history.add_model("churn")
+    history.begin()
+    for day in (0, 1):
+        history.retrain(day), history.retrain(day, "churn")
+    svg = svg_of(charts(history.gate, "interactions")["Releases and their cohorts"])
+    assert min(heights(svg, "model0")) > max(heights(svg, "model1"))

@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from dp_gate import Approval, RefusedError, statistics
-from dp_gate.ledger.entries import Note
 from dp_gate.reporting import charts, dashboard, report, report_schema, write_report
 from dp_gate.reporting.card import Card
 from dp_gate.reporting.render import markdown_text
@@ -27,18 +26,6 @@ def forms(made):
     return made.markdown() + made.html() + made.json()
 
 
-def audit(history, *, informative=True, lower=0.4):
-    def attack(access, point):
-        edge = {"advantage": [point - 0.05, point, point + 0.05], "epsilon_lower": lower}
-        return {"access": access, "informative": informative} | edge
-
-    data = {"model": "ranker", "informative": informative, "claimed_epsilon": 1.9, "delta": 1e-9}
-    data |= {"confidence": 0.95, "summary": "A summary."}
-    data |= {"attacks": [attack("weights", 0.25), attack("label", 0.125)]}
-    with history.gate.ledger.write() as transaction:
-        transaction.append(Note(topic="audit", data=data))
-
-
 def test_shipped_schema_is_that_of_the_models():
     shipped = report_schema()
     del shipped["$schema"]
@@ -49,7 +36,6 @@ def test_json_follows_the_schema_before_and_after_releases(history):
     history.begin()
     made = [report(history.gate, "ranker")]
     first, *_ = history.daily(range(4))
-    audit(history)
     made += [write_report(history.gate, "ranker"), report(history.gate, "ranker", release=first)]
     history.retrain(3, private=False)
     made.append(report(history.gate, "ranker", operator=True))
@@ -151,26 +137,8 @@ def test_noisy_evaluation_is_shown_with_its_error_bars(history):
     assert f"| all | {found.value:,.0f} ({found.low:,.0f} to {found.high:,.0f}) |" in text
     assert "**Evaluation:** charged: holdout × 1" in text
     assert "**Preprocessing and other statistics:** none was charged" in text
-
-
-def test_measured_edge_names_its_access_and_an_uninformative_audit_gives_none(history):
-    history.begin(model={"exposure": {"output": "labels", "audience": "outside"}}).retrain(0)
-    assert "not measured" in report(history.gate, "ranker").markdown()
-    audit(history)
-    text = report(history.gate, "ranker").markdown()
-    assert "people outside the trust boundary get the label only" in text
-    assert "12.5% (7.5% to 17.5%) for an adversary who sees the label only" in text
-    assert "25.0% (20.0% to 30.0%) for an adversary who sees the weights" in text
-    audit(history, informative=False, lower=0.0)
-    text = report(history.gate, "ranker").markdown()
-    assert "The audit was uninformative" in text
-    assert "12.5%" not in text
-
-
-def test_audit_above_the_claim_overrules_the_verdict(history):
-    history.begin().retrain(0)
-    audit(history, lower=2.5)
-    assert "**Contradicted by an audit**" in report(history.gate, "ranker").markdown()
+    history.add_model("churn")
+    assert "**Evaluation:** none was charged" in report(history.gate, "churn").markdown()
 
 
 @pytest.mark.parametrize(
