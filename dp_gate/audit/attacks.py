@@ -42,20 +42,24 @@ def _query(trained: Trained, planted: Planted) -> dict[str, Tensor]:
     every = np.arange(len(queries))
     chunks = np.array_split(every, -(-len(every) // _ROWS_AT_ONCE))
 
-    def answers(rows: Indices, with_features: bool) -> Tensor:
+    def answers(rows: Indices, strength: float) -> Tensor:
         parts = []
         for chunk in chunks:
-            with planted.asking(chunk if with_features else None):
+            with planted.asking(chunk if strength else None, strength):
                 parts.append(trained.outputs(queries.take(rows[chunk])))
         return torch.cat(parts)
 
-    plain = answers(every, False)
+    plain = answers(every, 0)
     with planted.asking(None):
         towards = torch.cat([_towards_label(trained, queries.take(chunk)) for chunk in chunks])
     views, scores = _Views(plain), dict[str, Tensor]()
     for shift in range(QUERIES):
         rows = np.roll(every, shift)
-        before, after = views.of(plain[rows]), views.of(answers(rows, True))
+        before, after = views.of(plain[rows]), views.of(answers(rows, 1))
+        # A small pull seldom changes a band or a label, so the feature is made ever larger.
+        larger = views.of(answers(rows, 2 ** (shift + 1)))
+        for access in ("risk_band", "label"):
+            after[access] = (after[access] + larger[access]) / 2
         for access in before:
             pull = (towards * (after[access] - before[access])).nansum(1)
             scores[access] = scores.get(access, 0) + pull

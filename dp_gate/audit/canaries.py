@@ -93,7 +93,7 @@ class Planted:
         """The log-likelihood ratio of each gradient canary, given every step's noisy gradient."""
         self.tags: Tensor | None = None
         """For each row of the batch: i + 1 for gradient canary i, −(i + 1) for a feature one."""
-        self._asked = False
+        self._asked, self._strength = False, 1.0
 
     def plant(
         self, module: nn.Module, optimizer: Optimizer, recipe: Recipe, started: Started
@@ -124,14 +124,14 @@ class Planted:
         return replace(started, table=tagged, units=units)
 
     @contextmanager
-    def asking(self, canaries: Indices | None) -> Iterator[None]:
+    def asking(self, canaries: Indices | None, strength: float = 1.0) -> Iterator[None]:
         """Give the rows of a query the features of these canaries, or none."""
         self.tags = None if canaries is None else -torch.from_numpy(canaries) - 1
-        self._asked = True
+        self._asked, self._strength = True, strength
         try:
             yield
         finally:
-            self.tags, self._asked = None, False
+            self.tags, self._asked, self._strength = None, False, 1.0
 
     def _extend(self, module: nn.Module, optimizer: Optimizer) -> None:
         """Give the last layer one more input for each canary, with weights that start at 0."""
@@ -169,7 +169,7 @@ class Planted:
         offsets: Tensor = (own[:, 1:] * (tags < 0)[:, None]) @ self._spread + 0 * pushed
         shape = [1] * (output.dim() - 1) + [output.shape[-1]]
         shape[self._axis] = len(tags)
-        return output + offsets.view(shape)
+        return output + self._strength * offsets.view(shape)
 
     @property
     def _push(self) -> float:

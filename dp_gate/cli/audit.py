@@ -1,6 +1,7 @@
 """The command that measures attacks on a model's own training."""
 
 import sys
+from contextlib import redirect_stdout
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -115,12 +116,14 @@ def audit(
         raise InputError(f"an audit needs a recipe and rows. {_example(gate, model, test)}")
     given |= {"rows_are": rows_are and rows_are.value, "progress": _progress}
     if test is Test.cohort:
-        tested = audits.audit_cohort(gate, model, **given)
+        with redirect_stdout(sys.stderr):
+            tested = audits.audit_cohort(gate, model, **given)
         trained = f"Trained {tested.shadow_models} shadow models with noise and as many without"
         return (
             emit(tested.to_json()) if json else say(f"{trained}: {tested.ran}.\n{tested.summary}")
         )
-    result = audits.audit_membership(gate, model, **given)
+    with redirect_stdout(sys.stderr):  # What a recipe prints must stay out of the JSON.
+        result = audits.audit_membership(gate, model, **given)
     if json:
         emit(result.to_json())
     else:
@@ -151,7 +154,7 @@ def _show_membership(result: "MembershipAudit") -> None:
 
     say(f"Ran {result.ran}, with {result.canaries:,} canaries of each kind.\n")
     bounds = Table("the adversary sees", "ε at least", "with no noise", "claimed ε", box=None)
-    edges = Table("", "advantage", "proven", "TPR at 1% FPR", "proven", box=None)
+    edges = Table("access", "advantage", "proven", "TPR at 1% FPR", "proven", "", box=None)
     for attack in result.attacks.values():
         lower = round_down(attack.epsilon_lower) if attack.informative else "uninformative"
         figures = round_down(attack.control.epsilon_lower), round_up(attack.claimed_epsilon)
@@ -163,6 +166,7 @@ def _show_membership(result: "MembershipAudit") -> None:
                 round_up(attack.proven_advantage, 2),
                 spread(attack.true_positive_rates[0.01]),
                 round_up(attack.proven_true_positive_rates[0.01], 2),
+                "refutes" if result.failed and attack.refutes else "",
             )
     for table in (bounds, edges):
         if table.row_count:

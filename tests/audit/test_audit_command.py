@@ -18,6 +18,7 @@ def encode(rows):
     return rows[["x"]].assign(hour=rows["occurred_at"].dt.hour / 24), rows["y"]
 
 def train(grant):
+    print("this is no JSON")
     loss, noise = nn.CrossEntropyLoss(reduction="none"), Noise.seeded_for_tests(next(seeds))
     return training.fit(grant, nn.Linear(2, 2), features=encode, loss=loss, noise=noise)
 

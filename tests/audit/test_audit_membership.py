@@ -149,6 +149,17 @@ def test_each_adversary_is_uninformative_by_itself(small, run, recipe):
     assert "The attack that sees the weights is uninformative" in result.summary
 
 
+def test_label_gives_a_canary_away_even_where_its_pull_is_tiny(small, run, recipe):
+    def timid(grant):
+        module = nn.Linear(2, 2)
+        with torch.no_grad():
+            module.weight.zero_(), module.bias.copy_(torch.tensor([1.0, 0.0]))
+        slow = partial(torch.optim.SGD, lr=0.05)
+        return recipe(grant, module=module, optimizer=slow, public_weights="set by hand")
+
+    assert run(small.init(), recipe=timid).attacks["label"].control.epsilon_lower > 1
+
+
 def test_audit_too_small_to_refute_the_claim_says_so(small, run):
     result = run(small.init(model={"noise_multiplier": 0.6}), canaries=100)
     assert not result.could_fail
