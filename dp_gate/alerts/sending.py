@@ -144,6 +144,7 @@ def _look(ledger: Ledger, policy: Policy, sent: Sent) -> State:
     with ledger.read(strict=True) as snapshot:
         unresolved = snapshot.outbox.unresolved()
         watch.find_stale(snapshot, policy, findings)
+    watch.find_returned(snapshot.state, findings)
     watch.find_coming_blocks(snapshot.books, policy, unresolved, findings)
     with ledger.write(audit=False) as transaction:
         if transaction.seq == snapshot.seq:  # Otherwise they are old news; the next round looks.

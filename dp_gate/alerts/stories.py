@@ -32,6 +32,7 @@ _ROWS = {
     "missing_id": "rows without an id",
     "missing_time": "rows without a time",
     "missing_unit": "rows without a unit",
+    "no_rows": "none that can be used",
 }
 
 
@@ -132,6 +133,20 @@ def _over_budget(details: Details) -> tuple[str, str, list[str]]:
 
 def _bad_rows(details: Details) -> Story:
     run = details["run"]
+    if "no_rows" in details["violations"]:
+        return Story(
+            headline=f"{_subject(run)} got no rows of {_datasets(details)}",
+            cause=f"No row was left for {run['day']}, so its result is noise alone. It is charged "
+            f"all the same.{_others(details)}",
+            serving="Possibly: do not serve what this release made.",
+            clears="With the next retrain that has rows, all of them clean.",
+            fixes=[
+                f"dp-gate explain {details['entry']}",
+                "read the run's log, which says what was left out",
+                f"dp-gate withdraw {details['entry']} --reason 'no rows'",
+            ],
+            recovery="The latest retrain had rows, and they were clean.",
+        )
     return Story(
         headline=f"bad rows in {_datasets(details)} were left out of {_subject(run)}",
         cause=f"The rows for {run['day']} include {_kinds(details)}.{_others(details)}",
@@ -158,6 +173,22 @@ def _expiry_overdue(details: Details) -> Story:
             f"dp-gate expire {name} --day {day}",
         ],
         recovery="The cohorts are reset. Run any retrain that was refused again.",
+    )
+
+
+def _records_returned(details: Details) -> Story:
+    name, day = _datasets(details), details["day"]
+    return Story(
+        headline=f"retired records of {name} are back",
+        cause=f"{'; '.join(details['held'])}, whose cohorts were reset as expired.",
+        serving=f"{_UNAFFECTED} The gate never hands these records out.",
+        clears="Not by itself: once a scan finds them gone.",
+        fixes=[
+            f"dp-gate find-rows {name} --day {day} --out back-{name}-{day}.csv",
+            "purge those rows, and find out what wrote them",
+            f"dp-gate expire {name} --day {day}",
+        ],
+        recovery="No source holds retired records.",
     )
 
 
@@ -282,6 +313,7 @@ _TELLERS: dict[str, Callable[[Details], Story]] = {
     "would_block": _would_block,
     "will_block": _will_block,
     "expiry_overdue": _expiry_overdue,
+    "records_returned": _records_returned,
     "bad_rows": _bad_rows,
     "stale": _stale,
     "override": _override,

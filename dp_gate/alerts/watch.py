@@ -15,7 +15,7 @@ from dp_gate.policy.models import TRAINING
 from dp_gate.retention import evidence
 
 DAY = 86_400.0
-WATCHED = ("stale", "will_block")
+WATCHED = ("stale", "will_block", "records_returned")
 """Every round looks for these again."""
 
 Track = tuple[str, str | None]
@@ -90,6 +90,23 @@ def find_stale(snapshot: Snapshot, policy: Policy, findings: Findings) -> None:
                 "run_url": attempt.body.context.get("run_url") if attempt else None,
             }
             findings.firing[f"stale/{name}"] = "stale", details
+
+
+def find_returned(state: State, findings: Findings) -> None:
+    """Retired records that a source holds again. Outside the window, no retrain notices them."""
+    for dataset in state.datasets.values():
+        held = [
+            f"{source} holds records of {days.describe(cohorts)}"
+            for source, cohorts in evidence.returned(dataset).items()
+            if source in dataset.policy.sources
+        ]
+        incident = f"records_returned/{dataset.id}"
+        if dataset.removed or not held:
+            findings.over.add(incident)
+        else:
+            day = max(seen.day for seen in dataset.sources.values())
+            details = {"datasets": [dataset.name], "held": held, "day": day}
+            findings.firing[incident] = "records_returned", details
 
 
 def find_coming_blocks(

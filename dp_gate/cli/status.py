@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 _BARS = " ▁▂▃▄▅▆▇█"
 _WIDTH = 60
+_WARNED = ("override", "records_returned")  # These have warnings of their own.
 _STYLES = {"critical": "bold red", "warning": "yellow"}
 
 
@@ -52,7 +53,7 @@ def _incidents(gate: "Gate") -> dict[str, list[tuple[str, str]]]:
     with gate.ledger.read() as snapshot:
         unresolved = snapshot.outbox.unresolved()
     found: dict[str, list[tuple[str, str]]] = {}
-    for alert in (alert for alert in unresolved if alert.kind != "override"):
+    for alert in (alert for alert in unresolved if alert.kind not in _WARNED):
         level = pages.severity(alert, gate.policy.alerts, snapshot.state)
         text = f"{stories.tell(alert.kind, alert.details).headline} (dp-gate alerts list)"
         for name in alert.details.get("datasets", []):

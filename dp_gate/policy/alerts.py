@@ -13,6 +13,7 @@ Kind = Literal[
     "would_block",
     "will_block",
     "expiry_overdue",
+    "records_returned",
     "bad_rows",
     "stale",
     "override",

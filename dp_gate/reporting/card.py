@@ -174,12 +174,16 @@ class Attempts(Facts):
 
 
 class DatasetCard(Facts):
-    """`total` covers the live cohorts, and the retired ones that the model may carry."""
+    """`total` covers the live cohorts, and the retired ones that the model may carry.
+
+    `returned` lists, by source, the retired cohorts that its last scan found again.
+    """
 
     name: str
     mode: Literal["enforce", "observe"]
     retention_days: int
     expiry: Literal["deleted", "excluded"]
+    returned: dict[str, list[Window]]
     unit: Unit
     total: Total
     live: Total
@@ -195,6 +199,7 @@ class DatasetCard(Facts):
     per_refresh: Bound | None
     groups: list[Group]
     live_releases: int
+    unseen_releases: int
     attempts: list[Attempts]
     resets: list[ResetRecord]
     overrides: list[OverrideRecord]

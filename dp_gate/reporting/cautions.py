@@ -46,6 +46,12 @@ def limits(datasets: list[DatasetCard]) -> list[str]:
             "Expired records are excluded from what training reads. The warehouse may still hold "
             "them, and the guarantee says nothing of who can query it."
         )
+    if any(dataset.unseen_releases for dataset in datasets):
+        found.append(
+            "The gate did not see the rows of some releases. A record that one of them used "
+            "before any scan saw it, and whose time was then moved to a later day, is not "
+            "charged for that release."
+        )
     if len(datasets) > 1:
         found.append(
             "Each dataset has its own budget. A person or record that is in several of them is a "
@@ -59,6 +65,14 @@ def marked(name: str, cohorts: Mapping[Mark, list[Window]]) -> Iterator[str]:
         if windows := cohorts.get(mark):
             count = counted(sum(map(len, windows)), "cohort")
             yield f"{title.capitalize()}: {text} {count} of {name} ({days.describe(windows)})."
+
+
+def came_back(name: str, cohorts: Mapping[str, list[Window]]) -> Iterator[str]:
+    for source, windows in cohorts.items():
+        yield (
+            f"Retired records of {name} are back: the last scan of {source} found some of "
+            f"{days.describe(windows)}. They are not gone, whatever their reset says."
+        )
 
 
 def warnings(card: Card) -> Iterator[str]:
@@ -100,6 +114,7 @@ def warnings(card: Card) -> Iterator[str]:
 def _of_dataset(dataset: DatasetCard) -> Iterator[str]:
     name = dataset.name
     yield from marked(name, dataset.outside_promise)
+    yield from came_back(name, dataset.returned)
     if dataset.mode == "observe":
         yield f"{name} {OBSERVE}"
     marks = Counter(mark for release in dataset.marked_releases for mark in release.marks)

@@ -19,6 +19,7 @@ from dp_gate.policy.models import TRAINING
 from dp_gate.reporting import card, totals
 from dp_gate.reporting.story import Attempt
 from dp_gate.reporting.view import View
+from dp_gate.retention.evidence import returned
 
 
 def carried(view: View, dataset_id: str) -> list[Window]:
@@ -68,6 +69,7 @@ def dataset_card(
             "mode": policy.mode,
             "retention_days": policy.retention_days,
             "expiry": "excluded" if "excluded" in kinds else "deleted",
+            "returned": returned(state),
             "unit": totals.unit(policy, totals.total(live + retired, policy), state.latest_day),
             "total": total,
             "live": totals.total(live, policy),
@@ -86,6 +88,7 @@ def dataset_card(
             "per_refresh": alone,
             "groups": groups,
             "live_releases": sum(state.live_releases.values()),
+            "unseen_releases": sum(a.body.rows in ("unseen", "imported") for a in attempts),
             "attempts": _attempts(view, state.id, attempts),
             "resets": [_reset(view, entry) for entry in resets],
             "overrides": [

@@ -19,6 +19,7 @@ from dp_gate.reporting.document import Table, Tone
 from dp_gate.reporting.render import markdown_text, render
 from dp_gate.reporting.story import Story
 from dp_gate.reporting.timeline import Block, Timeline, outlook, per_refresh, read_timeline
+from dp_gate.retention.evidence import returned
 
 _DIALOG = 440  # the width at which Dagster shows Markdown metadata
 _LAYOUTS = {"wide": (1086, 520), "narrow": (340, 340)}
@@ -104,13 +105,15 @@ def _read(gate: Gate, ledger: Snapshot, story: Story, state: DatasetState) -> _F
     elif in_force.unapplied(ledger.state, gate.policy, [name]):
         warnings.append(cautions.UNAPPLIED)
     segments = policy.segments.values if policy.segments else []
+    back = cautions.came_back(name, returned(state))
+    troubles = standing.troubles(ledger.outbox.unresolved(), gate.policy, name)
     return _Found(
         timeline=read_timeline(ledger, story, state),
         live=totals.total(live, policy),
         retired=totals.total(retired, policy) if retired else None,
         segments={s: totals.total(totals.of_segment(live, s), policy) for s in segments},
         warnings=warnings,
-        troubles=standing.troubles(ledger.outbox.unresolved(), gate.policy, name),
+        troubles=troubles + [standing.Trouble("Records are back", "warn", text) for text in back],
     )
 
 

@@ -61,6 +61,10 @@ def _told(alert: Alert, policy: Policy, dataset: str) -> Iterator[Trouble]:
             for subject, day in scheduled:
                 text = f"{subject} was refused for {day} ({details['reason']})"
                 yield Trouble("Blocked", "bad", f"{text}; dp-gate explain says why.")
+        case "bad_rows" if "no_rows" in details["violations"]:
+            run = details["run"]
+            text = f"{who(run['model'], run['segment'])} got no rows for {run['day']}"
+            yield Trouble("No rows", "warn", f"{text}, so its result is noise alone.")
         case "bad_rows":
             for subject, day in scheduled:
                 yield Trouble("Bad rows", "warn", f"Bad rows were left out of {subject} for {day}.")

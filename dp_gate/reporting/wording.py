@@ -74,7 +74,7 @@ def _lead(card: Card) -> Iterator[str]:
     elif total.order is None:
         yield f"No release is charged to a live cohort of {names}."
     else:
-        rest = ", and later releases can spend the rest" if total.budget_used < 1 else ""
+        rest = ", and later releases can spend the rest" if total.budget_used <= 0.999 else ""
         yield (
             f"This is the composed figure for adding or removing one {units} of {names}: every "
             f"release of every model that it could have been part of, taken together "

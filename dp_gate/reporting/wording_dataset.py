@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from dp_gate.accounting.composition import NEGLIGIBLE, VALIDITY
+from dp_gate.days import overlap
 from dp_gate.figures import counted, delta_text, percent, round_up
 from dp_gate.reporting import phrases
 from dp_gate.reporting.card import Card, DatasetCard, Group, Unit
@@ -46,7 +47,7 @@ def spend(card: Card, dataset: DatasetCard) -> Iterator[Block]:
     retired = dataset.worst_retired
     worst = f"{retired.cohort} reached {phrases.spent(retired)}" if retired else "none is retired"
     pairs.append(("Worst retired cohort", f"{worst}; {counted(len(dataset.resets), 'reset')}"))
-    things = "records" if dataset.unit.renewal == "record" else "units"
+    things = "records" if dataset.unit.renewal == "record" else "units of one window"
     judged = "negligible" if dataset.delta_negligible else f"not negligible (over {NEGLIGIBLE:g})"
     pairs.append(
         (
@@ -285,9 +286,9 @@ def resets(_: Card, dataset: DatasetCard) -> Iterator[Block]:
         seen = (
             f"{dataset.expiry} from {e.source} (scan {e.entry}, {e.day})" for e in reset.evidence
         )
-        rows.append(
-            [str(reset.entry), str(reset.day), phrases.every(reset.cohorts), "; ".join(seen)]
-        )
+        back = (f"back in {s}" for s, w in dataset.returned.items() if overlap(w, reset.cohorts))
+        evidence = "; ".join([*seen, *back])
+        rows.append([str(reset.entry), str(reset.day), phrases.every(reset.cohorts), evidence])
     yield Table(["entry", "day", "cohorts", "evidence"], rows)
 
 

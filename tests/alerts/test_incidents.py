@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 from dp_gate import Approval, Gaussian
+from dp_gate.reporting import dashboard
 
 
 def copy_of_ranker(project, **changes):
@@ -314,3 +315,36 @@ def test_status_shows_who_spent_and_a_block_while_it_stands(project, pipeline):
     assert "by model ranker 94.8%" in text
     pipeline.run(2)
     assert "blocked" not in project.cli("status").out
+
+
+def test_an_expiry_page_links_to_the_run_that_found_it(project, pipeline, hook):
+    project.init()
+    project.store(project.rows(0, 4))
+    context = {"run_url": "http://127.0.0.1/runs/reset"}
+    project.gate.expire("interactions", day=project.day(4), context=context)
+    pipeline.send()
+    assert "Run: http://127.0.0.1/runs/reset" in hook.messages[0]["message"]
+
+
+def test_retired_records_that_come_back_show_everywhere_until_purged(project, pipeline, hook):
+    project.init()
+    pipeline.expire(4, 4)
+    pipeline.expire(4, 0, 4)
+    pipeline.send(), pipeline.send()
+    assert hook.titles == ["warning: retired records of interactions are back"]
+    find, expire = re.findall(r"  dp-gate (.*)", hook.messages[0]["message"])
+    assert "3 rows" in project.cli(*find.split()).out
+    assert "; back in events |" in project.cli("report", "ranker").out
+    assert ">Records are back<" in dashboard(project.gate)
+    project.store(project.rows(4))
+    assert project.cli(*expire.split()).code == 0
+    assert pipeline.send().open == []
+    assert "back in events" not in project.cli("report", "ranker").out
+
+
+def test_a_retrain_with_no_rows_says_so(project, pipeline, hook):
+    project.init()
+    assert pipeline.run(3, rows=project.rows(0)) is None
+    pipeline.send()
+    assert hook.titles == ["warning: ranker got no rows of interactions"]
+    assert ">No rows<" in dashboard(project.gate)

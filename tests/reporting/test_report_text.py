@@ -242,3 +242,10 @@ def test_line_breaks_and_terminal_escapes_in_users_text_are_dropped(history):
     history.begin(dataset={"report": {"adversary": "a\n# b \x1b[2J\u202e"}})
     text = report(history.gate, "ranker").markdown()
     assert "**The adversary:** a \\# b  \\[2J\n" in text
+
+
+def test_limit_of_unseen_rows_is_stated_once_there_are_some(history):
+    history.begin().retrain(0)
+    assert "before any scan saw it" not in report(history.gate, "ranker").markdown()
+    history.gate.spend("ranker", day=history.project.day(1))
+    assert "before any scan saw it" in report(history.gate, "ranker").markdown()
