@@ -4,6 +4,7 @@ Adjacency is adding or removing one privacy unit. Noise is relative to a sensiti
 """
 
 import numbers
+import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias
@@ -23,7 +24,8 @@ def _settle(mechanism: object, name: str, low: float, high: float, *, closed: bo
         or (value == low and not closed)
     ):
         bound = f"at least {low:g}" if closed else f"above {low:g}"
-        raise InputError(f"{name} must be a number {bound} and at most {high:g}, not {value!r}")
+        shown = reprlib.repr(value)
+        raise InputError(f"{name} must be a number {bound} and at most {high:g}, not {shown}")
     object.__setattr__(mechanism, name, float(value))
 
 
@@ -134,7 +136,12 @@ def from_stored(stored: Mapping[str, Any]) -> Mechanism:
     problems += [f"has the unknown key {key!r}" for key in sorted(given - keys.keys())]
     if problems:
         raise InputError(f"a {kind} mechanism {' and '.join(problems)}")
-    return cls(**{field: stored[key] for key, field in keys.items()})
+    try:
+        return cls(**{field: stored[key] for key, field in keys.items()})
+    except InputError as error:  # it begins with the field, which the file knows by its key
+        field, _, problem = str(error).partition(" ")
+        key = next((key for key in keys if keys[key] == field), field)
+        raise InputError(f"{key} {problem}") from None
 
 
 def describe(mechanism: Mechanism) -> str:

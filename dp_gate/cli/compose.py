@@ -126,10 +126,7 @@ def _parse_event(event: object) -> tuple[Mechanism, int]:
     count = fields.pop("count", 1)
     if type(count) is not int or not 1 <= count <= MAX_STEPS:
         raise InputError(f"count must be a whole number from 1 to {MAX_STEPS:,}, not {count!r}")
-    try:
-        return from_stored(fields), count
-    except OverflowError:
-        raise InputError("it holds a number that is too large") from None
+    return from_stored(fields), count
 
 
 def _show_epsilons(total: "Composition", validity: str) -> None:

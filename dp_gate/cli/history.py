@@ -72,6 +72,7 @@ def import_(
         str | None, typer.Option(metavar="YYYY-MM-DD", help="For rows that state no day.")
     ] = None,
     window_days: Annotated[int | None, typer.Option(help="For rows that state no window.")] = None,
+    lag_days: Annotated[int | None, typer.Option(help="For rows that state no lag.")] = None,
     run_id: Annotated[
         str | None, typer.Option(help="Tells this file's releases from equal ones in another.")
     ] = None,
@@ -92,6 +93,7 @@ def import_(
         dataset=dataset,
         day=day,
         window_days=window_days,
+        lag_days=lag_days,
         run_id=run_id,
         date_order=None if date_order is None else date_order.value,
     )
@@ -109,7 +111,7 @@ def _whole(name: str, text: str) -> int:
     try:
         return int(read_number(text, set(), whole=True).min(10**19))
     except NumberError as error:
-        raise InputError(f"{name} {text!r} {error}") from None
+        raise InputError(f"{name} {text!r} {error}; write it like 4100000 or 4.1e6") from None
 
 
 def _short(epsilon: float) -> str:

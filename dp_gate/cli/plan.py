@@ -45,7 +45,7 @@ class Periods(enum.StrEnum):
 
 _BEST = {
     "noise": "The least noise",
-    "steps": "The most steps",
+    "steps": "The largest number of steps",
     "window": "The longest window",
     "cadence": "The most frequent cadence",
     "budget": "The least budget",
@@ -182,9 +182,9 @@ def plan(
             say(f"\nWithout order = {start.datasets[name].order}, this would last:")
             _show_settings(unordered, file is not None)
         if current and answer:
-            verdict = "lasts" if current.lasts else "does not last"
-            needs = f"it needs {percent(current.budget_used)} of the budget"
-            say(f"\nAs given, the schedule {verdict}: {needs}.")
+            say(f"\nAs given, {_verdict(current)}.")
+        if file and solved:
+            _show_assumptions(solved, name)
         _show_renewals(choices)
     if solved is None:
         raise typer.Exit(3)
@@ -282,6 +282,31 @@ def _show_use(use: "Use") -> None:
     for name, part in use.models.items():
         if part.rows == "unseen":
             say(f"The gate does not see the rows of {name}, so it pays for the whole retention.")
+        if part.over_share:
+            say(f"The schedule of {name} needs more than its share, where the gate stops it.")
+
+
+def _verdict(use: "Use") -> str:
+    needs = f"it needs {percent(use.budget_used)} of the budget"
+    if use.lasts:
+        return f"the schedule lasts: {needs}"
+    if over := [name for name, part in use.models.items() if part.over_share]:
+        needs += f", and more than the share of {', '.join(over)}"
+    elif use.budget_used <= 1 and any(part.share for part in use.models.values()):
+        needs += ", which does not leave each model its whole share"
+    return f"the schedule does not last: {needs}"
+
+
+def _show_assumptions(policy: "Policy", dataset: str) -> None:
+    say("\nThis is for cohorts that have spent nothing. `dp-gate forecast` covers those that have.")
+    settings = policy.datasets[dataset]
+    for name, model in policy.models_of(dataset).items():
+        spared = model.window_days < settings.retention_days and settings.renewal != "rotation"
+        if spared and model.rows != "unseen":
+            say(
+                f"It assumes that the gate sees the rows of {name}. For `dp-gate spend` without "
+                f'--rows, set models.{name}.rows = "unseen".'
+            )
 
 
 def _show_renewals(choices: "list[Renewal]") -> None:
@@ -302,7 +327,7 @@ def _findings(outlook: "Forecast") -> list[str]:
     lines = []
     if outlook.over_budget:
         end = outlook.over_budget_ends
-        until = f"until {end}, when the last such cohort is due" if end else "for good"
+        until = f"until {end}" if end else f"and still on {outlook.through}"
         lines.append(f"Already over budget, {until}.")
     refused = "would be refused, were it enforced," if outlook.observing else "is refused"
     for block in outlook.blocks:
@@ -310,10 +335,16 @@ def _findings(outlook: "Forecast") -> list[str]:
         ahead = (block.day - outlook.start).days
         when = f"on {block.day}" + (f", in {counted(ahead, 'day')}" if ahead else ", its next run")
         lifts = f"lifts on {block.lifts}" if block.lifts else f"has not lifted by {outlook.through}"
+        lifts += f", and returns on {block.returns}" if block.returns else ""
         lines.append(f"{who} {refused} {when}. The block {lifts}.")
     if not outlook.blocks:
         never = "Never blocked." if outlook.certain else f"Not blocked up to {outlook.through}."
         lines.append(never)
     if outlook.first_trim:
         lines.append(f"A window is first trimmed on {outlook.first_trim}.")
+    lines += [
+        f"{name} was last charged without its rows, so it is taken to pay for every live cohort. "
+        f'If that is how it runs, set models.{name}.rows = "unseen", which `plan` goes by.'
+        for name in outlook.undeclared_unseen
+    ]
     return lines

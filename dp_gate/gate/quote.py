@@ -109,6 +109,11 @@ def assess(
     return mechanisms, [levy for levy in levies if levy.reach] or levies
 
 
+def seen_through(state: DatasetState, day: date) -> date:
+    """The last cohort that may hold records, for a release of ``day`` whose rows are not seen."""
+    return max(filter(None, [day, state.latest_day, state.latest_refused]))
+
+
 def payers(dataset: Dataset, reach: list[Window]) -> list[Window]:
     """The cohorts under which the spend of these days is kept."""
     if dataset.renewal in ("record", "rotation"):
@@ -148,10 +153,12 @@ def _scope(
     segment = request.segment
     if request.rows == "unseen" or everything:
         # Any record may be among the rows, whatever its age or segment.
-        span = Window(dataset.first_day, max(request.day, state.latest_day or request.day))
+        span = Window(dataset.first_day, seen_through(state, request.day))
         segment = None
     elif dataset.renewal == "rotation":
-        span = Window(dataset.first_day, window.last)  # a unit of any age may have a recent row
+        # A unit of any age may have a row in the window, and in a backfill a younger one too.
+        charged = [max(table) for table in state.cohorts.values() if table]
+        span = Window(dataset.first_day, max([window.last, *charged]))
     else:
         first = max(dataset.first_day, shift(window.first, -dataset.lookback_days))
         span = Window(first, window.last)
@@ -176,20 +183,25 @@ def _auto(request: Request, model: Model, scopes: list[_Scope]) -> float:
         return model.noise_multiplier
     noises = []
     for scope in scopes:
-        runs = scope.state.last_runs
+        runs, segments = scope.state.last_runs, {segment for segment, _, _ in scope.spends}
         noise = schedule.auto_noise(
             scope.dataset,
             scope.models,
             request.model,
             day=request.day,
-            touched=[(cohort, spend) for _, cohort, spend in scope.spends],
-            last_days=runs.get(SHARED, {}) | runs.get(request.segment or SHARED, {}),
+            touched=scope.spends,
+            last_days={
+                segment: runs.get(SHARED, {}) | runs.get(segment or request.segment or SHARED, {})
+                for segment in segments
+            },
         )
-        if noise is None:
+        # With a limit to run at, the budget decision has the word, and a refusal is recorded.
+        if (noise := noise or model.max_noise_multiplier) is None:
             raise InputError(
                 f'models.{request.model}.noise_multiplier is "auto", but no noise lets the budget '
                 f"of {scope.state.name} last: its other models and statistics use it up. "
-                "`dp-gate plan` shows what each takes."
+                "`dp-gate plan` shows what each takes. With a max_noise_multiplier, it runs at "
+                "that noise for as long as it fits."
             )
         noises.append(noise)
     return min(max(noises), model.max_noise_multiplier or schedule.MAX_NOISE)

@@ -15,12 +15,12 @@ from dp_gate.accounting.mechanisms import Claimed, NoPrivacy, to_stored
 from dp_gate.days import Window, shift
 from dp_gate.errors import NotAppliedError
 from dp_gate.figures import counted
-from dp_gate.gate.quote import payers, reading_after, spends_of
+from dp_gate.gate.quote import payers, reading_after, seen_through, spends_of
 from dp_gate.gate.remedies import over_budget_until
 from dp_gate.history.past import Past, parse
 from dp_gate.history.table import read_sheet
 from dp_gate.ledger import Ledger, Snapshot, Transaction, fold, in_force
-from dp_gate.ledger.entries import Charge, Entry, Release, Reset
+from dp_gate.ledger.entries import Charge, Entry, PolicyChange, Release, Reset
 from dp_gate.ledger.state import Books
 from dp_gate.policy import Policy, schedule
 from dp_gate.records.times import DateOrder
@@ -56,18 +56,19 @@ def import_history(
     dataset: str | None = None,
     day: date | str | None = None,
     window_days: int | None = None,
+    lag_days: int | None = None,
     run_id: str | None = None,
     date_order: DateOrder | None = None,
 ) -> Imported:
     """Record the releases in a CSV or JSON file, or in an Opacus accountant's saved state.
 
-    ``model``, ``dataset``, ``day``, ``window_days`` and ``run_id`` fill in what the file leaves
-    blank. A release that is already imported is passed over, so a file that has grown can be
-    imported again.
+    The arguments from ``model`` to ``run_id`` fill in what the file leaves blank. A release that
+    is already imported is passed over, so a file that has grown can be imported again.
     """
     path, policy = Path(file), ledger.policy
-    stated = {"model": model, "dataset": dataset, "window_days": window_days, "id": run_id}
-    defaults: dict[str, object] = {key: value for key, value in stated.items() if value is not None}
+    stated: dict[str, object] = {"model": model, "dataset": dataset, "id": run_id}
+    stated |= {"window_days": window_days, "lag_days": lag_days}
+    defaults = {key: value for key, value in stated.items() if value is not None}
     if day is not None:
         defaults["day"] = days.logical_day(day)
     sheet = read_sheet(path)
@@ -113,10 +114,15 @@ def _touches(policy: Policy, past: Past) -> list[str]:
 def _tokens(view: Snapshot, past: Sequence[Past]) -> Iterator[tuple[Past, str]]:
     """A release is known by what it says, and by how many like it come before it in its file."""
     seen = Counter[str]()
+    first_names: dict[str, str] = {}  # renaming a model must not make its past look new
+    for change in view.entries(PolicyChange):
+        renamed = change.body.renamed_models
+        first_names |= {new: first_names.get(old, old) for new, old in renamed.items()}
     for one in past:
+        model = first_names.get(one.model, one.model)
         facts = [
             sorted(view.state.dataset(name).id for name in one.datasets),
-            [one.id, one.model.casefold(), str(one.day), one.segment, str(one.window)],
+            [one.id, model.casefold(), str(one.day), one.segment, str(one.window)],
             [to_stored(mechanism) for mechanism in one.mechanisms.values()],
         ]
         digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
@@ -153,7 +159,7 @@ def _charge(
         reach, segment = [Window(first, max(first, past.window.last))], past.segment
     else:
         # Any record may have been among the rows, unless its expiry was confirmed by then.
-        last = max(dataset.first_day, past.day, state.latest_day or past.day)
+        last = max(dataset.first_day, seen_through(state, past.day))
         earlier = (r.body for r in resets if r.body.dataset == state.id and r.at.date() < past.day)
         gone = [window for reset in earlier for window in reset.cohorts]
         reach, segment = days.without(Window(dataset.first_day, last), days.merge(gone)), None

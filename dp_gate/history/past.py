@@ -147,7 +147,9 @@ class _Reader:
     ) -> None:
         self._row, self._policy, self._marks, self._dates = row, policy, marks, dates
         own_window = any(column.startswith("window_") for column in row.cells)
-        self._defaults = {k: v for k, v in defaults.items() if k != "window_days" or not own_window}
+        unused = ["window_days"] * own_window
+        unused += ["lag_days"] * ("window_start" in row.cells or "window_end" in row.cells)
+        self._defaults = {key: value for key, value in defaults.items() if key not in unused}
         self.problems: list[str] = []
 
     def releases(self) -> list[Past]:
@@ -157,6 +159,7 @@ class _Reader:
             self._problem("day", "is blank")
         model, datasets = self._model()
         window = self._window(day, numbers)
+        self._check_lag(model)
         segment, mechanisms = self._segment(datasets), self._mechanisms(numbers)
         run = self._text("id")
         if self.problems or day is None:
@@ -185,6 +188,7 @@ class _Reader:
         if (cell := self._cell(column)) is None:
             return None
         text = " ".join(", ".join(map(str, cell if isinstance(cell, list) else [cell])).split())
+        text = unicodedata.normalize("NFC", text)  # or a file saved on macOS would import twice
         if not text.isprintable() or len(text) > 100:
             self._problem(column, "must be at most 100 printable characters")
             return None
@@ -289,6 +293,17 @@ class _Reader:
         elif length is not None and len(window) != length:
             self._problem("window_days", f"is {length:g}, but {window} has {len(window)} days")
         return window
+
+    def _check_lag(self, model: str) -> None:
+        """A window that is taken to end on its day would spare the oldest cohorts that it read."""
+        lag = self._policy.models[model].lag_days if model in self._policy.models else 0
+        placed = any(self._cell(c) is not None for c in ("lag_days", "window_start", "window_end"))
+        if lag and not placed and self._cell("window_days") is not None:
+            self._problem(
+                "lag_days",
+                f"is needed, as {model} has lag_days = {lag} in the policy. Give the lag that "
+                "this run had, even 0, here or with --lag-days",
+            )
 
     def _mechanisms(self, numbers: Mapping[str, float | None]) -> dict[str, Mechanism]:
         if "history" in self._row.cells:

@@ -44,7 +44,7 @@ COLUMNS = {
 
 _NAMES = {folded(n): key for key, others in COLUMNS.items() for n in [key, *others.split()]}
 _HAVE_A_DEFAULT = ("count", "retries", "lag_days")  # "n/a" must not pass for 1 or 0
-_KNOWN_AND_UNUSED = {"v", "mechanism"}
+_IN_OPACUS_STATE = "mechanism"  # the accountant's name; in a sheet it may say what ran
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,7 +130,8 @@ def _sheet(path: Path, records: Iterable[tuple[str, Mapping[Any, Any]]]) -> Shee
             blanks = {""} if column in _HAVE_A_DEFAULT else _BLANK
             blank = value is None or (isinstance(value, str) and value.strip().lower() in blanks)
             if column is None:
-                if not blank and folded(heading) not in _KNOWN_AND_UNUSED:
+                unused = ("v", _IN_OPACUS_STATE) if "history" in record else ("v",)
+                if not blank and folded(heading) not in unused:
                     ignored[str(heading)] = None
             elif column in headings:
                 raise InputError(

@@ -7,7 +7,7 @@ from datetime import date
 from dp_gate.accounting.budget import Reading
 from dp_gate.days import Window, shift
 from dp_gate.errors import InputError
-from dp_gate.gate.remedies import over_budget_until
+from dp_gate.gate.quote import seen_through
 from dp_gate.ledger.state import Books
 from dp_gate.planning.rehearsal import Rehearsal, Track
 from dp_gate.policy import Dataset, Policy, schedule
@@ -26,6 +26,8 @@ class Block:
     segment: str | None
     day: date
     lifts: date | None = None
+    returns: date | None = None
+    """The next run to be refused after it has lifted."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +57,9 @@ class Forecast:
     over_budget: bool
     """Whether a live cohort is already past its budget."""
     over_budget_ends: date | None
-    """The day on which the last such cohort is due. None if units never reset."""
+    """The first day on which none is. None if that is not by ``through``."""
+    undeclared_unseen: list[str]
+    """Models that were last charged without their rows, though the policy does not say so."""
     points: list[tuple[date, Reading]]
     """The composed spend at the end of each day."""
 
@@ -77,9 +81,9 @@ def forecast(
     settings = policy.dataset(dataset)
     play = Rehearsal(books, policy, dataset)
     own = [track for track in play.tracks if dataset in policy.models[track.model].datasets]
-    latest = max(state.latest_day or date.min for state in play.states.values())
-    start = start or _next_run(own, max(latest, settings.first_day))
-    over = over_budget_until(play.states[dataset], settings)
+    latest = max(seen_through(state, date.min) for state in play.states.values())
+    start = start or _next_run(own, max(play.reached() or date.min, settings.first_day))
+    over, over_ends = play.over_budget(dataset), None
     life = max(_life(policy.datasets[name]) for name in play.states)
     life += max((track.every_days for track in play.tracks), default=0)
     settled = shift(max(start, latest, *(track.earliest for track in own)), life)
@@ -90,7 +94,8 @@ def forecast(
     blocks: dict[tuple[str, str | None], Block] = {}
     points: list[tuple[date, Reading]] = []
     blocked_now, first_trim, day = False, None, start
-    while day <= end or len(points) < (days or 0):
+    may_return: dict[tuple[str, str | None], date] = {}  # lifted blocks, and how long to watch each
+    while day <= max([end, *may_return.values()]) or len(points) < (days or 0):
         play.expire(day)
         for at, track in enumerate(play.tracks):
             if due[at] != day:
@@ -105,9 +110,15 @@ def forecast(
                 blocks[key] = Block(model=track.model, segment=track.segment, day=day)
                 blocked_now |= day == start or _missed_runs(track, start, day)
                 end = max(settled, shift(day, life))
-            elif outcome != "refused" and key in blocks and blocks[key].lifts is None:
+            elif outcome != "refused" and key in blocks and not blocks[key].lifts and day <= end:
                 blocks[key] = replace(blocks[key], lifts=day)
-        if days is None or len(points) < days:
+                may_return[key] = shift(day, life) if further else end
+            elif outcome == "refused" and day <= may_return.pop(key, date.min):
+                blocks[key] = replace(blocks[key], returns=day)
+        # In observe mode, the runs ahead can take more cohorts over their budget.
+        if over and over_ends is None and day <= end and not play.over_budget(dataset):
+            over_ends = day
+        if day <= end if days is None else len(points) < days:
             points.append((day, play.reading(dataset)))
         day = shift(day, 1)
 
@@ -125,8 +136,9 @@ def forecast(
         headroom_days=None if first is None else 0 if blocked_now else (first.day - start).days,
         blocks=list(blocks.values()),
         first_trim=first_trim,
-        over_budget=over is not None,
-        over_budget_ends=None if over == date.max else over,
+        over_budget=over,
+        over_budget_ends=over_ends,
+        undeclared_unseen=_undeclared(policy, own),
         points=points,
     )
 
@@ -135,6 +147,11 @@ def _next_run(tracks: list[Track], latest: date) -> date:
     """A model that has never run joins the others after their latest day."""
     joins = shift(latest, 1) if any(track.last for track in tracks) else latest
     return min((t.next_run(latest if t.last else joins) for t in tracks), default=latest)
+
+
+def _undeclared(policy: Policy, tracks: list[Track]) -> list[str]:
+    unseen = dict.fromkeys(track.model for track in tracks if track.rows == "unseen")
+    return [name for name in unseen if policy.models[name].rows != "unseen"]
 
 
 def _missed_runs(track: Track, start: date, day: date) -> bool:
@@ -157,7 +174,7 @@ def _repeats_within(play: Rehearsal, life: int) -> tuple[int, bool]:
     if until := [d.unit.until for d in datasets.values() if d.unit and d.unit.until]:
         first = min(dataset.first_day for dataset in datasets.values())
         return len(Window(first, max(until))) + LONGEST_DAYS, False
-    if all(
+    if not _undeclared(policy, play.tracks) and all(
         schedule.lasts(dataset, policy.models_of(name), reserves=False)
         for name, dataset in datasets.items()
     ):

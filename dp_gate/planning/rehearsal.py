@@ -15,6 +15,7 @@ from dp_gate.policy import Policy
 from dp_gate.retention import evidence
 
 Outcome = Literal["admitted", "trimmed", "refused"]
+Rows = Literal["handed_out", "listed", "unseen"]
 
 
 @dataclass(kw_only=True)
@@ -27,6 +28,7 @@ class Track:
     """The first day on which its window holds a cohort."""
     last: date | None
     every_days: int
+    rows: Rows
 
     def next_run(self, start: date) -> date:
         """Its first scheduled day from ``start`` on. A missed run does not move the later ones."""
@@ -51,6 +53,19 @@ class Rehearsal:
             if model.datasets[0] in self.states
             for segment in self._segments(name)
         ]
+
+    def reached(self) -> date | None:
+        """The latest day that was run, refused or scanned for. Rows may be dated later."""
+        found: list[date] = []
+        for name, state in self.states.items():
+            found += [day for runs in state.last_runs.values() for day in runs.values()]
+            found += [source.day for source in state.sources.values()]
+            found += filter(None, [state.latest_refused])
+            found += [self.policy.datasets[name].due(gone.last) for gone in state.retired]
+        return max(found, default=None)
+
+    def over_budget(self, name: str) -> bool:
+        return not all(spend.fits for _, _, spend in self.states[name].spends())
 
     def expire(self, day: date) -> None:
         """Retire what a punctual purge would by ``day``."""
@@ -84,13 +99,7 @@ class Rehearsal:
         return Reading.of((found for _, found in leaders.values()), budget.epsilon, budget.delta)
 
     def _release(self, track: Track, day: date) -> Outcome:
-        unseen = self.policy.models[track.model].rows == "unseen"
-        request = Request(
-            model=track.model,
-            day=day,
-            rows="unseen" if unseen else "handed_out",
-            segment=track.segment,
-        )
+        request = Request(model=track.model, day=day, rows=track.rows, segment=track.segment)
         try:
             _, levies = assess(self.books, self.policy, request)
         except InputError:  # "auto" finds no noise, which stops the run in the gate too
@@ -139,7 +148,16 @@ class Rehearsal:
             earliest=shift(first, model.lag_days),
             last=max(filter(None, runs), default=None),
             every_days=model.every_days,
+            rows=self._rows(name),
         )
+
+    def _rows(self, name: str) -> Rows:
+        """A model is taken to be charged as its latest retrain was, whatever the policy hopes."""
+        model = self.policy.models[name]
+        ways = {self.states[dataset].last_rows.get(name) for dataset in model.datasets}
+        if model.rows == "unseen" or "unseen" in ways:
+            return "unseen"
+        return "listed" if "listed" in ways else "handed_out"
 
 
 def _tied(policy: Policy, dataset: str) -> list[str]:

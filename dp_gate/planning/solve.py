@@ -1,5 +1,6 @@
 """Solve for one setting, given the rest, so that the budget lasts. It needs no ledger."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -41,6 +42,8 @@ class ModelUse:
     retries: int
     budget_used: float
     share: float | None
+    over_share: bool
+    """Whether its schedule asks for more than its share, so that the gate will stop it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,6 +145,7 @@ def use(policy: Policy, dataset: str, *, capped: Sequence[str] = ()) -> Use:
             retries=max(0, releases - scheduled),
             budget_used=releases * each / terms.capacity,
             share=model.share,
+            over_share=demand.renyi > (model.share or math.inf) * terms.capacity,
         )
     own_delta = from_units(sum(demand.delta_units for demand in asked.values()))
     delta = min(1.0, terms.delta + max(0.0, own_delta - terms.delta_capacity))

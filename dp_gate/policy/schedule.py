@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
 
@@ -44,10 +44,13 @@ def run_days(dataset: Dataset, model: Model, cohort: date) -> Window:
     return Window(shift(payer.first, model.lag_days), last)
 
 
-def _releases_within(model: Model, days: Window, start: date) -> int:
+def _releases_within(dataset: Dataset, model: Model, days: Window, start: date) -> int:
     """The most releases that the schedule of ``model`` puts in ``days``, from ``start`` on."""
     ahead = (days.last - max(days.first, start)).days + 1
-    return max(0, -(-ahead // model.every_days)) * (1 + model.trials)
+    runs = max(0, -(-ahead // model.every_days))
+    if model.per_segment and model.rows == "unseen" and dataset.segments:
+        runs *= len(dataset.segments.values)  # each segment's run may hold any segment's records
+    return runs * (1 + model.trials)
 
 
 def scheduled_releases(dataset: Dataset, model: Model) -> int:
@@ -55,7 +58,8 @@ def scheduled_releases(dataset: Dataset, model: Model) -> int:
     # January and July of a leap year begin the longest month, quarter and year.
     starts = [date(4000, month, 1) for month in (1, 7)]
     return max(
-        _releases_within(model, run_days(dataset, model, cohort), date.min) for cohort in starts
+        _releases_within(dataset, model, run_days(dataset, model, cohort), date.min)
+        for cohort in starts
     )
 
 
@@ -157,36 +161,41 @@ def auto_noise(
     name: str,
     *,
     day: date,
-    touched: Iterable[tuple[date, Spend]] = (),
-    last_days: Mapping[str, date] | None = None,
+    touched: Sequence[tuple[str, date, Spend]],
+    last_days: Mapping[str, Mapping[str, date]],
 ) -> float | None:
     """The least noise for ``name`` with which every future and every ``touched`` cohort lasts.
 
     Models on "auto" without a share get the same noise. A live cohort that cannot last at any
     noise is left to the budget decision. None means that not even a future cohort can.
+    ``last_days`` has, for each touched segment, the latest day on which each model charged it.
     """
     declared = _Declared(dataset, models)
     noise = _steady_noise(declared, name)
     if noise is None:
         return None
-    starts = dict.fromkeys(models, day) | {
-        other: max(day, shift(last, models[other].every_days))
-        for other, last in (last_days or {}).items()
-        if other in models
+    next_runs = {
+        segment: {
+            other: max(day, shift(last[other], model.every_days)) if other in last else day
+            for other, model in models.items()
+        }
+        for segment, last in last_days.items()
     }
     outlook, reserve = _Outlook(models, name), 1 + dataset.retry_reserve
     days_of = _run_days_by_cohort(declared)
     # The youngest cohorts have the most ahead of them, so the others seldom need a search.
-    for cohort, spend in reversed(list(touched)):
+    for segment, cohort, spend in reversed(touched):
+        starts = next_runs[segment]
         # The reserve shrinks with what is left, so a retry on a cohort's last day still fits.
         counts = {
-            o: _releases_within(m, days, starts[o]) * reserve for o, m, days in days_of(cohort)
+            other: _releases_within(dataset, model, days, starts[other]) * reserve
+            for other, model, days in days_of(cohort)
         }
         if starts[name] > day or not counts[name]:
             counts[name] += reserve  # this release is off the schedule: a retry or a backfill
         # A cohort that was charged before a share was declared may not have all of it left.
         for whole_shares in (True, False):
-            if outlook.lasts(spend, counts, noise, whole_shares):
+            if outlook.lasts(spend, counts, noise, whole_shares) or not spend.fits:
                 break
             if outlook.lasts(spend, counts, MAX_NOISE, whole_shares):
                 fits = functools.partial(outlook.lasts, spend, counts, whole_shares=whole_shares)

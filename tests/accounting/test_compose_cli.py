@@ -58,9 +58,10 @@ def test_an_unbounded_total_says_why():
     ("event", "problem"),
     [
         ('{"kind": "gaussian", "sigma": NaN}', "not nan"),
-        ('{"kind": "gaussian", "sigma": -1}', "not -1"),
+        ('{"kind": "gaussian", "sigma": -1}', "sigma must be .* not -1"),
+        ('{"kind": "dpsgd", "q": 2, "sigma": 1, "steps": 1}', "q must be .* not 2"),
         ('{"kind": "gaussian", "sigma": true}', "not True"),
-        ('{"kind": "gaussian", "sigma": 1' + "0" * 400 + "}", "too large"),
+        ('{"kind": "gaussian", "sigma": 1' + "0" * 400 + "}", r"at most 1e\+12, not 10+\.\.\.0+"),
         ('{"kind": "gaussian", "sigma": 1, "count": true}', "count must be"),
         ('{"kind": "gaussian", "sigma": 1, "count": 0}', "count must be"),
         ('{"kind": "gaussian", "sigma": 1, "count": 1.5}', "count must be"),
@@ -68,7 +69,7 @@ def test_an_unbounded_total_says_why():
         ('{"kind": "magic"}', "unknown mechanism kind"),
         ("3", "must be an object"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_each_bad_event_is_named_by_its_position(event, problem):
     events = f'[{event}, {{"kind": "laplace", "scale": 1}}, {event}]'

@@ -179,3 +179,35 @@ def test_import_needs_a_ledger_and_the_policy_in_force(project, imports):
     project.edit(dataset={"budget": {"epsilon": 80.0}})
     assert imports(daily(project, 1)).code == 3
     assert imports.releases() == []
+
+
+def test_renaming_the_model_does_not_make_its_past_look_new(project, imports):
+    project.init()
+    imports(daily(project, 2))
+    for old, new in [("ranker", "second"), ("second", "third")]:
+        settings = project.settings["models"][old] | {"renamed_from": old}
+        project.edit(models={old: None, new: settings}).gate.apply()
+        assert imports(daily(project, 2), "--json").json["already_imported"] == 2
+
+
+def test_accents_stored_another_way_do_not_make_a_release_look_new(project, imports):
+    project.init()
+    for model in ("mod\u00e8le", "mode\u0300le"):
+        imports(f"day,model,eps,delta\n2026-01-01,{model},1,0\n")
+    assert project.releases() == [1]
+
+
+def test_window_of_a_model_that_lags_is_not_taken_to_end_on_its_day(project, imports):
+    project.init(model={"window_days": 2, "lag_days": 3})
+    past = HEAD + "2026-01-06,2,0.001,0.741,1000\n"
+    assert "line 2, column lag_days: is needed" in imports(past).err
+    assert imports(past, "--lag-days", 3).code == 0
+    assert [str(window) for window in imports.releases()[0].charges[0].reach] == [
+        "2026-01-02 to 2026-01-03"
+    ]
+
+
+def test_mechanism_column_is_not_passed_over_in_silence(project, imports):
+    project.init()
+    past = "day,q,sigma,steps,mechanism\n2026-01-01,0.001,0.741,1000,shuffled\n"
+    assert "were not read: 'mechanism'" in imports(past, "--dry-run").out

@@ -85,3 +85,33 @@ def test_auto_says_when_other_models_leave_it_nothing(runs):
     with pytest.raises(InputError, match="no noise lets the budget of interactions last"):
         runs.run(0)
     assert runs.forecast().blocked_now
+
+
+def test_auto_with_a_limit_is_put_to_the_budget_when_other_models_leave_it_nothing(runs):
+    runs.add_model("greedy", noise_multiplier=0.5)
+    model = {"noise_multiplier": "auto", "max_noise_multiplier": 9.0}
+    runs.project.init(dataset={"mode": "observe"}, model=model)
+    runs.run(0, "greedy")
+    decision = runs.run(0)
+    assert (noise(decision), decision.would_refuse) == (9.0, "over_budget")
+
+
+def test_auto_does_not_rise_for_runs_that_the_segments_have_already_had(runs):
+    runs.project.edit(
+        dataset={"segments": {"column": "tenant", "values": ["a", "b"]}, "retry_reserve": 0.0},
+        model={"noise_multiplier": "auto", "per_segment": True, "window_days": 2},
+    )
+    runs.add_model("shared", per_segment=False)
+    runs.project.init()
+    noises = [noise(decision) for number in range(3) for decision in runs.day(number).values()]
+    assert noises == pytest.approx([(3 * 4 / 4.396) ** 0.5] * 9, abs=0.002)
+
+
+def test_auto_does_not_rise_for_a_cohort_that_is_past_its_share_of_delta(runs):
+    project = runs.project
+    project.init(model={"noise_multiplier": "auto", "on_exhausted": "trim"})
+    (project.folder / "past.csv").write_text("day,eps,delta\n2026-01-01,4,1e-9\n")
+    assert project.cli("import", "past.csv").code == 0
+    decision = runs.run(1)
+    assert [str(window) for window in decision.trimmed] == ["2026-01-01"]
+    assert noise(decision) == pytest.approx((3 * 11 / 4.396) ** 0.5, abs=0.002)

@@ -171,7 +171,7 @@ def test_command_prints_both_dates(runs):
     runs.run(0)
     text = runs.project.cli("forecast").out
     shown = runs.project.cli("forecast", "--json", "--days", 2).json["datasets"]["interactions"]
-    assert "ranker is refused on 2026-01-05, in 3 days. The block lifts on 2026-01-11." in text
+    assert "ranker is refused on 2026-01-05, in 3 days. The block lifts on 2026-01-11," in text
     assert (shown["first_block"], shown["lifts"]) == ("2026-01-05", "2026-01-11")
     assert [(p["day"], p["releases"]) for p in shown["points"]] == [
         ("2026-01-02", 2),
@@ -183,3 +183,53 @@ def test_command_needs_a_ledger_and_a_known_dataset(runs):
     assert runs.project.cli("forecast").code == 4
     runs.project.init()
     assert runs.project.cli("forecast", "nothing").code == 2
+
+
+def test_rows_dated_after_the_scanned_day_do_not_make_the_forecast_skip_runs(runs):
+    project = runs.project
+    gate = project.init(model={"noise_multiplier": runs.noise_for(4)})
+    project.store(project.rows(*range(8)))
+    gate.expire("interactions", day=project.day(0))
+    runs.run(0)
+    found = runs.forecast()
+    assert (found.start, found.first_block) == (project.day(1), project.day(4))
+
+
+def test_block_that_lifts_only_for_a_while_is_said_to_return(runs):
+    runs.project.init(model={"noise_multiplier": runs.noise_for(4)})
+    [block] = runs.forecast(days=0).blocks
+    admitted = [runs.day(number)["ranker", None].admitted for number in range(15)]
+    assert admitted == [True] * 4 + [False] * 6 + [True] * 4 + [False]
+    assert (block.day, block.lifts, block.returns) == tuple(map(runs.project.day, (4, 10, 14)))
+
+
+def test_being_over_budget_ends_later_while_observed_runs_keep_charging(runs):
+    project = runs.project
+    project.init(dataset={"mode": "observe"}, model={"noise_multiplier": runs.noise_for(2)})
+    for number in range(3):
+        runs.run(number)
+    assert runs.forecast().over_budget_ends is None
+    project.edit(model={"noise_multiplier": runs.noise_for(11)})
+    expected, number = runs.forecast().over_budget_ends, 3
+    while project.status().budget_used > 1:
+        runs.day(number)
+        number += 1
+    assert expected == project.day(number - 1) > project.day(10)
+
+
+def test_forecast_follows_a_model_that_is_charged_without_its_rows(runs):
+    project = runs.project
+    gate = project.init(model={"noise_multiplier": runs.noise_for(4), "window_days": 2})
+    assert runs.forecast().first_block is None
+    gate.spend("ranker", day=project.day(0))
+    assert runs.forecast().first_block == project.day(4)
+    assert 'set models.ranker.rows = "unseen"' in project.cli("forecast").out
+    codes = [project.cli("spend", "ranker", "--day", project.day(n)).code for n in range(1, 5)]
+    assert codes == [0, 0, 0, 3]
+
+
+def test_forecast_does_not_count_on_trimming_rows_that_were_only_listed(runs):
+    project = runs.project
+    gate = project.init(model={"noise_multiplier": runs.noise_for(4), "on_exhausted": "trim"})
+    gate.spend("ranker", day=project.day(0), rows=project.rows(0))
+    assert runs.forecast().first_block == project.day(4)

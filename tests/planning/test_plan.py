@@ -195,3 +195,37 @@ def test_plan_loads_no_slow_library(project):
         check=True,
     )
     assert done.stdout.endswith("set()\n")
+
+
+def test_outside_trainer_of_each_segment_is_planned_as_charging_them_all(runs):
+    runs.project.edit(
+        dataset={"segments": {"column": "tenant", "values": ["a", "b"]}, "retry_reserve": 0.0},
+        model={"per_segment": True, "rows": "unseen"},
+    )
+    noise = runs.project.cli("plan", "--json").json["value"]
+    assert noise == pytest.approx((3 * 20 / 4.396) ** 0.5, abs=0.002)
+    gate = runs.project.init(model={"noise_multiplier": noise})
+    for number in range(10):
+        for segment in "ab":
+            gate.spend("ranker", day=runs.project.day(number), segment=segment)
+    assert runs.project.status().budget_used == pytest.approx(1, abs=0.002)
+
+
+@pytest.mark.parametrize(
+    ("ranker", "trial", "share", "why"),
+    [
+        (100, 30, 0.1, "and more than the share of trial"),
+        (15, 1000, 0.5, "does not leave each model its whole share"),
+    ],
+)
+def test_plan_says_why_a_schedule_under_the_budget_does_not_last(runs, ranker, trial, share, why):
+    runs.project.edit(model={"noise_multiplier": runs.noise_for(ranker)})
+    runs.add_model("trial", noise_multiplier=runs.noise_for(trial), share=share)
+    assert runs.project.cli("plan", "--json").json["current"]["budget_used"] < 1
+    assert why in runs.project.cli("plan").out
+
+
+def test_plan_says_when_it_counts_on_the_gate_seeing_the_rows(project):
+    hint = 'set models.ranker.rows = "unseen"'
+    assert hint not in project.cli("plan").out
+    assert hint in project.edit(model={"window_days": 30}).cli("plan").out

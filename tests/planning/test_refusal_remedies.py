@@ -117,3 +117,22 @@ def test_observe_mode_charges_what_it_would_refuse_and_the_spend_carries_over(ru
     found = runs.forecast()
     assert (found.over_budget, found.over_budget_ends) == (True, project.day(11))
     assert runs.run(4).remedies.day == found.lifts == project.day(12)
+
+
+def test_backfill_under_rotation_pays_for_the_units_that_were_first_seen_after_its_window(runs):
+    project = runs.project
+    unit = {"columns": ["user"], "renewal": "rotation", "max_rows": 5, "units_per_window": 100}
+    project.init(dataset={"unit": unit}, model={"window_days": 1})
+    runs.run(3)
+    assert runs.run(1).admitted
+    assert len(runs.rows) == 3
+    assert project.releases() == [2, 2, 2, 2]
+
+
+def test_outside_backfill_is_charged_up_to_a_day_that_was_only_refused(runs):
+    project = runs.project
+    runs.add_model("greedy", noise_multiplier=0.5)
+    gate = project.init()
+    assert not runs.run(3, "greedy").admitted
+    gate.spend("ranker", day=project.day(0))
+    assert project.releases() == [1, 1, 1, 1]
