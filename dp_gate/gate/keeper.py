@@ -133,7 +133,11 @@ class LedgerKeeper:
         if bar is not None:
             log.info("%s starts cold: %s.", release.model, bar)
             return None
-        parent = load_model(earlier[-1][1].location)
+        file = earlier[-1][1]
+        if not file.exists():  # a lifecycle rule may take the weights and leave the receipt
+            log.warning("%s starts cold: %s has a receipt, but is gone.", release.model, file)
+            return None
+        parent = load_model(file.location)
         self.check_parent(parent)
         return parent
 

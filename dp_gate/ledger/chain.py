@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterable, Iterator
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -9,12 +10,13 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 from pydantic import ValidationError
 
-from dp_gate.errors import LedgerDamagedError, LedgerError
+from dp_gate.errors import InputError, LedgerDamagedError, LedgerError
 from dp_gate.ledger import schema
 from dp_gate.ledger.entries import BODIES, Body, Entry, Release
 from dp_gate.ledger.keys import Key
 
 _WAY_BACK = "Nothing is spent until it is mended: `dp-gate recover` shows the way back."
+_UNSTORABLE = re.compile(r"[\x00\ud800-\udfff]")
 _ENCODER = json.JSONEncoder(default=repr)  # SQLite lets a damaged column hold bytes
 
 
@@ -41,11 +43,25 @@ def forge(entry: Entry[Body], token: str | None, prev: str, key: Key) -> Link:
     body = entry.body
     release = entry.seq if isinstance(body, Release) else getattr(body, "release", None)
     at = entry.at.isoformat(timespec="microseconds")
-    link = Link(
-        entry.seq, body.kind, at, entry.actor, release, token, body.model_dump_json(), prev, "", ""
-    )
+    _require_text(entry.actor, "the writer's name ($DP_GATE_ACTOR)")
+    if token is not None:
+        _require_text(token, "attempt")
+    try:
+        text = body.model_dump_json()
+    except ValueError:
+        raise InputError(
+            f"the {body.kind} was not recorded: a reason, a name or another value in it is not "
+            "UTF-8 text or plain JSON"
+        ) from None
+    link = Link(entry.seq, body.kind, at, entry.actor, release, token, text, prev, "", "")
     digest = _digest(link)
     return link._replace(hash=digest, mac=key.seal(digest))
+
+
+def _require_text(value: object, what: str) -> None:
+    """A database would give anything else back changed, and the row would fail its hash."""
+    if not isinstance(value, str) or not value or _UNSTORABLE.search(value):
+        raise InputError(f"{what} must be UTF-8 text that is not empty and has no NUL")
 
 
 def is_whole(link: Link, key: Key | None) -> bool:

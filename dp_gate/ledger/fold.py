@@ -65,7 +65,10 @@ def apply(books: Books, entry: e.Entry[e.Body]) -> None:
                 spend.terms = _raised(spend.terms, body.terms.epsilon, body.terms.delta)
                 spend.exhaust(unbounded=body.unbounded)
             _see(dataset, body.through)
-        case e.Refusal() | e.Note():
+        case e.Refusal():
+            for dataset in (state.datasets[key] for key in body.standing):
+                dataset.latest_refused = max(dataset.latest_refused or body.day, body.day)
+        case e.Note():
             pass
 
 
@@ -112,6 +115,8 @@ def _rename_model(books: Books, old: str, new: str) -> None:
         for runs in dataset.last_runs.values():
             if old in runs:
                 runs[new] = max(runs.pop(old), runs.get(new, date.min))
+        if old in dataset.last_rows:
+            dataset.last_rows.setdefault(new, dataset.last_rows.pop(old))
     for release in books.live.open.values():
         if release.model == old:
             release.model = new  # a void takes the charge back from where it now stands
@@ -137,6 +142,8 @@ def _release(books: Books, seq: int, release: e.Release) -> None:
         if "training" in release.mechanisms or release.rows == "imported":
             runs = dataset.last_runs.setdefault(release.segment or SHARED, {})
             runs[release.model] = max(runs.get(release.model, release.day), release.day)
+            if release.rows != "imported":
+                dataset.last_rows[release.model] = release.rows
     if release.rows == "handed_out":
         books.live.open[seq] = OpenRelease(
             model=release.model, day=release.day, charges=release.charges

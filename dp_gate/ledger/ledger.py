@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 
 import sqlalchemy as sa
 
@@ -72,9 +72,9 @@ class Ledger:
                 self._audit(transaction)
                 # A head that cannot be written must fail before a charge, not after each one.
                 self.heads.advance(transaction.head)
-            latest = transaction.state.latest_day()
+            furthest = _furthest_day(transaction)
             yield transaction
-            if transaction.state.latest_day() != latest:
+            if _furthest_day(transaction) > furthest:
                 _require_present(transaction)
             if transaction.changed:
                 transaction.seal(stored)
@@ -137,11 +137,16 @@ class Ledger:
             raise
 
 
+def _furthest_day(ledger: Snapshot) -> date:
+    seen = (day for d in ledger.state.datasets.values() for day in (d.latest_day, d.latest_refused))
+    return max(filter(None, seen), default=date.min)
+
+
 def _require_present(transaction: Transaction) -> None:
     """Days are checked by each host's clock, and cohorts that a wrong one retired would stay so."""
-    latest, today = transaction.state.latest_day(), datetime.fromtimestamp(transaction.now, UTC)
+    latest, today = _furthest_day(transaction), datetime.fromtimestamp(transaction.now, UTC)
     # A row may be dated tomorrow, on a host that has just passed midnight.
-    if latest is not None and (latest - today.date()).days > 2:
+    if (latest - today.date()).days > 2:
         raise LedgerError(
             f"{latest} is in the future by the database's clock, which reads {today:%Y-%m-%d}, "
             "so nothing was recorded. Correct the clock of this host or of the database."

@@ -55,8 +55,12 @@ class DatasetState:
     live_releases: dict[str, int] = field(default_factory=dict)
     """Releases that touch a live cohort, counted by their first and last cohort."""
     latest_day: date | None = None
+    latest_refused: date | None = None
+    """The latest day for which a release was refused. Its records may exist all the same."""
     last_runs: dict[str, dict[str, date]] = field(default_factory=dict)
     """By segment and model, the latest day with a release."""
+    last_rows: dict[str, str] = field(default_factory=dict)
+    """By model, how its latest retrain got its rows: handed_out, listed or unseen."""
     sources: dict[str, SourceState] = field(default_factory=dict)
     registers: dict[str, Register] = field(default_factory=dict)
     erasure: int = 0

@@ -41,6 +41,8 @@ class DatasetStatus:
     """The ε that the gate compares: the largest over the live cohorts."""
     delta: float
     method: str = "renyi_filter"
+    unit: str
+    """What one budget covers, such as "record" or "user in one week"."""
     budget_used: float
     releases: int
     """The releases that touch a live cohort."""
@@ -125,6 +127,12 @@ def _gate_figures(snapshot: Snapshot, ledger: Ledger, dataset: DatasetState) -> 
             warnings.append(
                 f"{text} {counted(len(marked), 'live cohort')} ({days.describe(days.runs(marked))})"
             )
+    for source, seen in dataset.sources.items():
+        if seen.readable and (back := days.overlap(seen.readable.present, dataset.retired)):
+            warnings.append(
+                f"{source} holds retired records again ({days.describe(back)}); the gate never "
+                "hands them out, but they are past retention"
+            )
     if dataset.name not in ledger.policy.datasets:
         warnings.append("it is not in the policy file, but its spend is live")
     elif waiting := in_force.unapplied(snapshot.state, ledger.policy, [dataset.name]):
@@ -133,6 +141,7 @@ def _gate_figures(snapshot: Snapshot, ledger: Ledger, dataset: DatasetState) -> 
     return DatasetStatus(
         epsilon=reading.epsilon,
         delta=reading.delta,
+        unit=dataset.policy.unit_text,
         budget_used=reading.budget_used,
         releases=sum(dataset.live_releases.values()),
         releases_ever=dataset.releases,

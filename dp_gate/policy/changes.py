@@ -13,7 +13,8 @@ Stored = dict[str, Any]
 
 # These cannot weaken the promise, so a run records them without waiting for `dp-gate apply`.
 _HARMLESS = re.compile(
-    r"rows_per_day|retry_reserve|renamed_from|report\..*|unit\.(max_rows|units_per_window)"
+    r"rows_per_day|retry_reserve|renamed_from|on_violation|report\..*"
+    r"|unit\.(max_rows|units_per_window)"
 )
 _AUTHORITY = re.compile(r"([^/?]*@)?(\[[^]]*]|[^/?:@]*)(:\d+)?([/?]|$)")
 _MAY_GROW = ("forbidden_features", "segments.values")

@@ -183,6 +183,13 @@ def test_unspent_dataset_cannot_take_over_the_records_of_a_spent_one(spent, decl
     assert "would take over the records" in spent.cli("apply", *APPROVED).err
 
 
+def test_change_of_on_violation_needs_no_apply(spent):
+    spent.edit(dataset={"on_violation": "drop"}).gate.spend(
+        "ranker", day=spent.day(1), rows=spent.rows(1)
+    )
+    assert 'on_violation: "block" -> "drop"' in entries(spent, "policy")[-1]["changes"][0]
+
+
 def test_change_of_a_model_is_recorded_by_the_run_that_uses_it(spent):
     spent.edit(model={"noise_multiplier": 30.0})
     assert spend(spent, 0).code == 0

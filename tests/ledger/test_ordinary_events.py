@@ -11,7 +11,7 @@ from datetime import date
 
 import pytest
 
-from dp_gate import LedgerError, days
+from dp_gate import InputError, LedgerError, days
 from tests.ledger.helpers import APPROVED, entries, publish, releases, spend, wipe
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
@@ -95,6 +95,8 @@ def test_host_whose_clock_runs_years_ahead_cannot_retire_the_future(used, monkey
         host.setattr(days, "today", lambda: wrong)
         with pytest.raises(LedgerError, match="clock"):
             used.gate.expire("interactions", day=wrong)
+        with pytest.raises(LedgerError, match="clock"):  # a refusal would record the day too
+            used.gate.spend("ranker", day=wrong)
     assert used.gate.head() == head
 
 
@@ -119,6 +121,27 @@ def test_full_disk_costs_nothing_and_damages_nothing(used):
     used.gate.verify()
     assert releases(used) == [2, 2, 1]
     publish(used.gate, used.day(2), rows)
+
+
+def test_retrain_starts_cold_where_the_last_weights_were_cleared_away(used, caplog):
+    file = next((used.folder / "models" / "ranker").glob(f"{used.day(2)}*.safetensors"))
+    with used.gate.reserve("ranker", day=used.day(2), rows=used.rows(2)) as grant:
+        file.write_text("other weights")
+        with pytest.raises(InputError, match="digests differ"):
+            grant.previous()
+        file.unlink()
+        assert grant.previous() is None
+    assert "starts cold" in caplog.text
+
+
+def test_status_warns_of_a_source_that_was_restored_with_retired_records(used):
+    used.store(used.rows(1, 2))
+    used.gate.expire("interactions", day=used.day(4))
+    assert used.status().warnings == []
+    used.store(used.rows(0, 1, 2))
+    used.gate.scan("interactions", "events", day=used.day(4))
+    (warning,) = used.status().warnings
+    assert warning.startswith("events holds retired records again (2026-01-01)")
 
 
 def back_up(project):

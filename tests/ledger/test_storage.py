@@ -9,6 +9,7 @@ import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
+from dp_gate import InputError
 from dp_gate.ledger import schema
 from dp_gate.ledger.entries import Note
 from tests.ledger.helpers import cohorts, connected, entries, releases, spend, tamper, wipe
@@ -94,6 +95,21 @@ def test_log_says_who_wrote_each_entry_and_when(project, monkeypatch):
     assert [line.split()[5] for line in lines] == ["init", "policy", "release"]
     assert "\x1b" not in "".join(lines)
     assert project.cli("log", "--kind", "charge").code == 2
+
+
+def test_text_that_a_database_would_change_is_never_recorded(used, monkeypatch):
+    head = used.gate.head()
+    for token in (7, "", "a\0b", "caf\udce9"):
+        with pytest.raises(InputError, match="attempt"), used.gate.ledger.write() as transaction:
+            transaction.append(Note(topic="t"), token=token)
+    used.edit(dataset={"budget": {"epsilon": 9.0}})
+    assert used.cli("apply", "--reason", "caf\udce9", "--approver", "Ada").code == 2
+    with monkeypatch.context() as host:
+        host.setenv("DP_GATE_ACTOR", "caf\udce9")
+        assert "DP_GATE_ACTOR" in used.cli("apply").err
+    assert used.gate.head() == head
+    assert used.cli("apply", "--reason", "a\0b", "--approver", "Ada").code == 0
+    used.gate.verify()
 
 
 def test_init_that_cannot_keep_a_head_leaves_no_ledger(project):
