@@ -47,11 +47,15 @@ def next_day_aucs(method: str, days: int) -> Iterator[float]:
 def _without_privacy(rows: pd.DataFrame) -> LateArrival:
     model = LateArrival()
     inputs, late = map(torch.tensor, features.encode(rows))
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.1)
-    for _ in range(200):
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=40, line_search_fn="strong_wolfe")
+
+    def loss() -> torch.Tensor:
         optimizer.zero_grad()
-        torch.autograd.backward(per_row_loss(model(inputs), late).mean())
-        optimizer.step()
+        mean = per_row_loss(model(inputs), late).mean()
+        torch.autograd.backward(mean)
+        return mean
+
+    optimizer.step(loss)  # type: ignore[no-untyped-call]
     return model
 
 
@@ -71,7 +75,8 @@ def main() -> None:
     print(f"Mean next-day AUC of {options.repeats} replays (lowest to highest)")
     print(f"{'':14}{'days 1 to 21':26}days 22 to 42")
     for method in [options.only] if options.only else METHODS:
-        aucs = np.array([list(next_day_aucs(method, 42)) for _ in range(options.repeats)])
+        repeats = 1 if method == "no privacy" else options.repeats  # it has no noise to average
+        aucs = np.array([list(next_day_aucs(method, 42)) for _ in range(repeats)])
         means = (half.mean(axis=1) for half in np.hsplit(aucs, 2))
         cells = (f"{own.mean():.3f} ({own.min():.3f} to {own.max():.3f})" for own in means)
         print(f"{method:14}{'    '.join(cells)}", flush=True)
