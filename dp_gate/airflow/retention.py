@@ -11,6 +11,7 @@ from airflow.sdk import BaseOperator, Context, TaskGroup, TriggerRule, XComArg
 
 from dp_gate import days
 from dp_gate.airflow.base import GateOperator, spend
+from dp_gate.airflow.runs import describe_run
 from dp_gate.errors import NotAppliedError
 from dp_gate.policy.policy import named
 
@@ -56,7 +57,7 @@ class LedgerResetOperator(GateOperator):
         with self.hook.open() as gate:
             day = self._day_of(context)
             try:
-                outcome = gate.reset(self.dataset, day=day)
+                outcome = gate.reset(self.dataset, day=day, context=describe_run(context))
             except NotAppliedError as waiting:
                 self.log.warning("%s", waiting)
                 return self._emit(context, {"day": day, "problem": str(waiting)})
