@@ -14,10 +14,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from gate import DAYS, FIRST_DAY, expire, new_gate, retrain_all
+from gate import DAYS, FIRST_DAY, aged, retrain_all, rows_of
 
 from dp_gate import Gate, reporting
-from dp_gate.days import shift
 
 AGES = {"young": DAYS, "old": 1096}
 COMMANDS = {
@@ -28,13 +27,9 @@ COMMANDS = {
 TARGETS = {"old_status_seconds": 2, "old_over_young_dashboard": 2, "old_over_young_page": 2}
 
 
-def aged(folder: Path, days: int) -> None:
+def make_history(folder: Path, days: int) -> None:
     """The reference model, retrained daily, with a scan and a reset each day."""
-    gate = new_gate(folder, 1, 0.741)
-    with gate.ledger.write() as transaction:
-        for number in range(days):
-            expire(transaction, number)
-            retrain_all(gate, transaction, shift(FIRST_DAY, number))
+    gate = aged(folder, (rows_of(number, 1000) for number in range(days)), models=1, noise=0.741)
     gate.status(tight=True)  # as the daily run leaves the cache
 
 
@@ -63,7 +58,7 @@ def daily_seconds(folder: Path) -> float:
 
 def measure(folder: Path, repeats: int) -> dict[str, float]:
     for name, days in (AGES | {"small": 30}).items():
-        aged(folder / name, days)
+        make_history(folder / name, days)
     times: dict[str, list[float]] = {}
     for _ in range(repeats):
         for name in AGES:
