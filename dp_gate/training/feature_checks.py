@@ -67,7 +67,7 @@ def check_features(
             after = encoded if more is rows else encode(features, more, dtype)
         except Exception as error:
             # groupby() drops a row with no unit, but the gate hands out no such row.
-            no_unit = by_unit and fewer.select_dtypes(exclude="floating").isna().any(axis=None)
+            no_unit = by_unit and any(c.hasnans and c.dtype.kind != "f" for _, c in fewer.items())
             if isinstance(error, DpGateError) and not (no_unit or type(error) is NotNumbersError):
                 raise
             continue  # It may well reject an outlier or a gap.

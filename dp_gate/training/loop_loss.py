@@ -77,7 +77,7 @@ class LoopLoss:
                     f"criterion draws on the whole batch, {_FIX}"
                 )
 
-    @torch.enable_grad()  # type: ignore[no-untyped-call]
+    @torch.enable_grad()
     def _gradients(self, outputs: Any, batch: Batch) -> tuple[Tensor | None, ...]:
         """Of the sum of the rows' losses. It is taken by halves, which a sound one allows."""
         free: list[Tensor] = []
