@@ -220,8 +220,26 @@ def test_gate_agrees_with_a_naive_per_record_model(ledger_url, project_in, tmp_p
             suppress_health_check=list(HealthCheck),
         ),
     )
-    refusals = {"over_budget", "bad_rows", "expiry_unconfirmed", "retired_window"}
-    assert met >= ({"publish", "reset", "crash", *refusals} if on_sqlite else {"publish"})
+    assert met >= ({"publish", "reset"} if on_sqlite else {"publish"})
+
+
+def test_gate_agrees_with_the_model_on_every_ground_for_refusing(project):
+    """Hypothesis also draws constants from the source, so a seed cannot promise to meet each."""
+    machine = Machine(project, met := set())
+    machine.init(drops=False)
+    for step, arguments in [
+        *[(machine.release, {"back": 0, "ending": "publish"})] * 4,
+        *[(machine.time_passes, {"days": 2, "late": 0, "then": 3})] * 2,
+        (machine.expire, {"purge": True}),
+        (machine.release, {"back": 3, "ending": "publish"}),
+        (machine.release, {"back": 0, "ending": "run on"}),
+        (machine.workers_crash, {}),
+        (machine.record_returns_under_todays_date, {"pick": 0, "replaces": True}),
+    ]:
+        step(**arguments)
+        machine.spend_agrees_and_covers_every_record()
+    machine.teardown()
+    assert met >= {"crash", "over_budget", "bad_rows", "expiry_unconfirmed", "retired_window"}
 
 
 PAIRS = st.lists(st.tuples(st.integers(0, 12), st.sampled_from([membership.UNKNOWN, 1, 2, 70_000])))

@@ -327,7 +327,7 @@ def test_file_that_is_no_database_is_called_damaged(project_in, tmp_path):
 @pytest.mark.parametrize("ledger_url", ["sqlite:///ledger.db"])
 def test_flipped_bit_that_is_no_longer_text_is_mended_from_an_export(used):
     file = used.folder / "ledger.db"
-    file.write_bytes(file.read_bytes().replace(b'"handed_out"', b'"\xe8anded_out"'))
+    file.write_bytes(file.read_bytes().replace(b'"rows":"handed', b'"rows":"\xe8anded'))
     assert_stopped(used, "was changed")
     assert used.cli("recover", "--from", "day2.jsonl").code == 0
     assert_whole(used)
