@@ -1,6 +1,6 @@
 """What per-record privacy fails to hide on the flights, and what each mitigation changes.
 
-    python benchmarks/audit_flights.py [--json] [--shadow-models N] [--canaries N]
+    python benchmarks/audit_flights.py [--json] [--shadow-models N] [--canaries N] [--jobs N]
 
 A flight is a record, an aircraft a user and a carrier a tenant. Every setting has an ε of about 1
 a release, for its own privacy unit. The noise is not seeded.
@@ -9,6 +9,10 @@ a release, for its own privacy unit. The noise is not seeded.
 import argparse
 import json
 import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -21,12 +25,15 @@ from torch import Tensor, nn
 
 from dp_gate import Gate, Grant, training
 from dp_gate.audit import audit_cohort, audit_membership, find_proxies
-from dp_gate.audit.results import Attack, spread
+from dp_gate.audit.results import Attack, CohortAudit, MembershipAudit, spread
 from dp_gate.figures import jsonable, round_down, round_up
 
 FEATURES = ["carrier", "tailnum", "flight", "dest", "origin", "hour"]
 CODES = 4096  # More than any of the features has values.
 TENANT = "US"
+
+Setting = tuple[list[str], str, str]
+"""The forbidden features, and the policy's lines for the unit and for training."""
 
 POLICY = """
 [ledger]
@@ -117,13 +124,15 @@ def a_bad_spell(rows: pd.DataFrame) -> pd.DataFrame:
     return rows.assign(late=rows["late"].where(rows["flight_id"] % 10 > 0, 1))
 
 
-def open_gate(folder: Path, forbidden: list[str], unit: str, training: str) -> Gate:
-    folder.mkdir()
-    policy = folder / "dp-gate.toml"
-    policy.write_text(POLICY.format(forbidden=json.dumps(forbidden), unit=unit, training=training))
-    gate = Gate.open(policy)
-    gate.init()
-    return gate
+@contextmanager
+def new_gate(forbidden: list[str], unit: str, training: str) -> Iterator[Gate]:
+    with tempfile.TemporaryDirectory() as folder:
+        policy = Path(folder, "dp-gate.toml")
+        text = POLICY.format(forbidden=json.dumps(forbidden), unit=unit, training=training)
+        policy.write_text(text)
+        gate = Gate.open(policy)
+        gate.init()
+        yield gate
 
 
 def auc(gate: Gate, rows: pd.DataFrame, march: pd.DataFrame) -> float:
@@ -133,6 +142,28 @@ def auc(gate: Gate, rows: pd.DataFrame, march: pd.DataFrame) -> float:
     late = march["late"].to_numpy(bool)
     wins = stats.mannwhitneyu(scores[late], scores[~late]).statistic
     return float(wins / late.sum() / (~late).sum())
+
+
+def measure(
+    options: argparse.Namespace, setting: Setting
+) -> tuple[float, MembershipAudit, CohortAudit]:
+    torch.set_num_threads(1)
+    with new_gate(*setting) as gate:
+        area = auc(gate, ROWS, FLIGHTS.query("month == 3"))
+    with new_gate(*setting) as gate:
+        aircraft = audit_membership(
+            gate, "late", group="tailnum", canaries=options.canaries, releases=1, **PUBLIC
+        )
+        carrier = audit_cohort(
+            gate,
+            "late",
+            tenant_column="carrier",
+            tenant=TENANT,
+            change=a_bad_spell,
+            shadow_models=options.shadow_models,
+            **PUBLIC,
+        )
+    return area, aircraft, carrier
 
 
 def edge(attack: Attack) -> str:
@@ -148,38 +179,22 @@ def main() -> None:
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--shadow-models", type=int, default=40)
     parser.add_argument("--canaries", type=int, default=2000)
+    parser.add_argument("--jobs", type=int, default=2)
     options = parser.parse_args()
     torch.set_num_threads(1)
-    rows, march = FLIGHTS.query("month < 3"), FLIGHTS.query("month == 3")
-    public: dict[str, Any] = {"recipe": train, "rows": rows, "rows_are": "public", "seed": 0}
-    size: dict[str, Any] = {"canaries": options.canaries, "releases": 1}
-
-    with tempfile.TemporaryDirectory() as scratch:
-        gate = open_gate(Path(scratch, "proxies"), ["carrier"], "", SAMPLED)
-        flight = audit_membership(gate, "late", **public, canaries=options.canaries)
-        proxies = find_proxies(gate.policy, "late", rows=rows[FEATURES])
+    with new_gate(["carrier"], "", SAMPLED) as gate, ProcessPoolExecutor(options.jobs) as pool:
+        proxies = find_proxies(gate.policy, "late", rows=ROWS[FEATURES])
         stand_ins = sorted({columns[0] for columns in proxies.stand_ins})
-        settings = {
+        settings: dict[str, Setting] = {
             "unit: flight": ([], "", SAMPLED),
             "and carrier forbidden": (["carrier"], "", SAMPLED),
             "and its stand-ins too": (["carrier", *stand_ins], "", SAMPLED),
             "unit: aircraft": ([], UNIT.format("tailnum", 20, 3400), SAMPLED),
             "unit: carrier": ([], UNIT.format("carrier", 1000, 16), WHOLE),
         }
-        found = {}
-        for number, (name, setting) in enumerate(settings.items()):
-            gate = open_gate(Path(scratch, str(number)), *setting)
-            aircraft = audit_membership(gate, "late", group="tailnum", **public, **size)
-            carrier = audit_cohort(
-                gate,
-                "late",
-                tenant_column="carrier",
-                tenant=TENANT,
-                change=a_bad_spell,
-                shadow_models=options.shadow_models,
-                **public,
-            )
-            found[name] = auc(gate, rows, march), aircraft, carrier
+        results = pool.map(partial(measure, options), settings.values())
+        flight = audit_membership(gate, "late", **PUBLIC, canaries=options.canaries)
+        found = dict(zip(settings, results, strict=True))
 
     if options.json:
         each = {
@@ -223,6 +238,8 @@ def main() -> None:
 
 FLIGHTS = flights()
 EXAMPLE = FLIGHTS.iloc[:64]
+ROWS = FLIGHTS.query("month < 3")
+PUBLIC: dict[str, Any] = {"recipe": train, "rows": ROWS, "rows_are": "public", "seed": 0}
 
 if __name__ == "__main__":
     main()

@@ -178,5 +178,5 @@ def _advantage(seen: list[list[Floats]], truth: Mask, confidence: float) -> Inte
             tried.append((left_one_out, kernel[half:] @ weights > 0))
     guesses = min(tried, key=lambda found: found[0])[1]
     correct = int((guesses == truth[half:]).sum())
-    low, high = exact_interval(correct, half, 1 - confidence)
-    return Interval(*(max(0.0, 2 * float(rate) - 1) for rate in (low, correct / half, high)))
+    low, high = (2 * float(rate) - 1 for rate in exact_interval(correct, half, 1 - confidence))
+    return Interval(*(max(0.0, edge) for edge in (low, (2 * correct - half) / half, high)))
