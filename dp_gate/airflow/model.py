@@ -137,7 +137,7 @@ def _arguments(
         wanted = {name: p for name, p in signature.parameters.items() if name not in taken}
         every = any(p.kind is p.VAR_KEYWORD for p in wanted.values())
         # As in Airflow's own tasks, a key that this run lacks, such as logical_date, is None.
-        found = {name: None for name in wanted if name in Context.__annotations__}
+        found: dict[str, Any] = {name: None for name in wanted if name in Context.__annotations__}
         found |= {
             k: v for k, v in dict(context).items() if k in wanted or (every and k not in taken)
         }

@@ -5,7 +5,7 @@ from typing import Any
 from zoneinfo import ZoneInfo
 
 from airflow.sdk import DAG, Context
-from croniter import croniter
+from croniter import croniter  # type: ignore[import-untyped]
 
 _DAY = timedelta(days=1)
 _SHORTEST_DAY = timedelta(hours=22)  # daylight saving takes up to two hours
