@@ -50,6 +50,8 @@ def shift(day: date, days: int) -> date:
 
 def parse_day(day: date | str) -> date:
     """A day given as a date, as YYYY-MM-DD, or as an instant (its UTC day)."""
+    if day != day:  # pandas' NaT passes for a datetime
+        raise InputError("the day is missing; write it as YYYY-MM-DD")
     if isinstance(day, datetime):
         return (day.astimezone(UTC) if day.tzinfo else day).date()
     if isinstance(day, date):

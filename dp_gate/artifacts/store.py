@@ -85,7 +85,8 @@ class ModelStore:
 
     def newest_receipts(self) -> Iterator[Receipt]:
         """The last receipt written in each folder, as a witness of how far the ledger had come."""
-        folders = [self.root / name for name in self.root.names()]
+        # The root may be a mounted volume, with folders that a worker cannot read.
+        folders = [self.root / n for n in self.root.names() if n != "lost+found" and n[0] != "."]
         for folder in folders:
             # Searched as one text: every decision does this, and a folder holds years of files.
             listing = "\n" + "\n".join(folder.names())

@@ -61,7 +61,8 @@ def trace(
     traces = gate.trace(dataset, _read(gate, dataset, ids, of), of=of)
     if json:
         return emit({of: traces})
-    return say("\n\n".join("\n".join(_lines(found, of[:-1])) for found in traces))
+    periodic = gate.policy.dataset(dataset).renewal == "period"
+    return say("\n\n".join("\n".join(_lines(found, of[:-1], periodic)) for found in traces))
 
 
 def _read(gate: "Gate", dataset: str, file: str, of: "Of") -> "pd.DataFrame":
@@ -73,11 +74,13 @@ def _read(gate: "Gate", dataset: str, file: str, of: "Of") -> "pd.DataFrame":
     return read_ids(file, columns)
 
 
-def _lines(found: "Trace", noun: str) -> Iterator[str]:
+def _lines(found: "Trace", noun: str, periodic: bool) -> Iterator[str]:
     facts = [f"cohort {found.cohort}" if found.cohort else "no cohort is recorded for it"]
     facts += ["retired"] * found.retired + ["erased"] * found.erased
     yield f"{noun} {found.number} of the list: {', '.join(facts)}"
-    yield f"  spend{'' if found.cohort else ', at most'}: {found.spend}"
+    yield f"  spend per {found.spend_per}{'' if found.cohort else ', at most'}: {found.spend}"
+    if periodic:
+        yield "    the total grows with each period; `dp-gate report` composes them"
     where = ", ".join(f"{source}: {presence}" for source, presence in found.sources.items())
     yield f"  gone from the sources: {'yes' if found.gone_from_sources else 'no'} ({where})"
     models = [carrier for carrier in found.carriers if carrier.is_model]

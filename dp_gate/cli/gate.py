@@ -28,6 +28,9 @@ if TYPE_CHECKING:
 
 # No default: "today" would charge the wrong window for a run that slips past midnight.
 RunDay = Annotated[str, typer.Option("--day", metavar="YYYY-MM-DD", help="The logical day.")]
+RunUrl = Annotated[
+    str | None, typer.Option("--run-url", metavar="URL", help="A link to this run, for pages.")
+]
 RowsOption = Annotated[
     list[str] | None,
     typer.Option(
@@ -53,6 +56,7 @@ def init(policy: PolicyOption = None, json: JsonFlag = False) -> None:
     say("Created a ledger.")
     for name, place in places.items():
         say(f"  {name:<7}{place}")
+    say("All three must outlive this host or container, and every worker needs the same three.")
     return say("Back up the key apart from the ledger, and keep it out of version control.")
 
 
@@ -80,6 +84,7 @@ def spend(
     day: RunDay,
     rows: RowsOption = None,
     segment: SegmentOption = None,
+    run_url: RunUrl = None,
     policy: PolicyOption = None,
     json: JsonFlag = False,
 ) -> None:
@@ -90,7 +95,9 @@ def spend(
     gate, when = open_gate(policy), parse_day(day)
     try:
         read = _read(gate, model, rows, segment)
-        decision = gate.spend(model, day=when, rows=read, segment=segment)
+        decision = gate.spend(
+            model, day=when, rows=read, segment=segment, context={"run_url": run_url}
+        )
     except RefusedError as refusal:
         return _answer(refusal.decision, "The refusal is in the ledger.", json)
     ran = ", ".join(describe(from_stored(stored)) for stored in decision.mechanisms.values())
@@ -100,13 +107,14 @@ def spend(
 def expire(
     dataset: DatasetArgument,
     day: RunDay,
+    run_url: RunUrl = None,
     policy: PolicyOption = None,
     json: JsonFlag = False,
 ) -> None:
     """Scan the sources, and reset the cohorts whose expiry they confirm."""
     gate, when = open_gate(policy), parse_day(day)
     scans = [gate.scan(dataset, name, day=when) for name in gate.policy.dataset(dataset).sources]
-    expiry = gate.reset(dataset, day=when)
+    expiry = gate.reset(dataset, day=when, context={"run_url": run_url})
     problems = {scan.source: scan.problem for scan in scans if scan.problem}
     if json:
         emit(jsonable(expiry) | {"unreadable": problems, "message": str(expiry)})
@@ -127,11 +135,17 @@ def find_rows(
     rows: Annotated[
         str | None, typer.Option(metavar="FILE", help="Look in this file, not in the sources.")
     ] = None,
+    model: Annotated[
+        str | None, typer.Option(help="With --rows: list all that makes spend refuse this model.")
+    ] = None,
+    segment: SegmentOption = None,
     policy: PolicyOption = None,
     json: JsonFlag = False,
 ) -> None:
     """Write the ids of the rows that hold up a reset or a retrain to a private file."""
-    counts = open_gate(policy).find_rows(dataset, day=day_of(day), out=out, rows=rows)
+    counts = open_gate(policy).find_rows(
+        dataset, day=day_of(day), out=out, rows=rows, model=model, segment=segment
+    )
     if json:
         found = [{"source": s, "problem": p, "rows": n} for (s, p), n in counts.items()]
         return emit({"out": str(out), "found": found})

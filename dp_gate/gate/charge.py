@@ -89,6 +89,7 @@ def _alert(
         "side": backfill or request.mechanisms is not None,
         "at": transaction.now,
     }
+    faults = sorted([*decision.violations, *["no_rows"] * decision.no_rows])
     # The decision's message stays out: it has exact counts, and pages go to outside services.
     details = {
         "datasets": names,
@@ -98,7 +99,7 @@ def _alert(
         "reason": decision.reason or decision.would_refuse,
         "shortfall": decision.shortfall,
         "remedies": decision.remedies,
-        "violations": sorted(decision.violations),
+        "violations": faults,
     }
     opened = []
     if details["reason"] == "expiry_unconfirmed":
@@ -111,7 +112,7 @@ def _alert(
         if reason == "over_budget" and short is not None:
             where = short.dataset + (f"/{request.model}" if short.limit == "share" else "")
         opened.append(("would_block" if decision.admitted else "blocked", f"{where}/{reason}"))
-    if decision.admitted and decision.violations and details["reason"] != "bad_rows":
+    if decision.admitted and faults and details["reason"] != "bad_rows":
         opened.append(("bad_rows", "+".join(names)))
     for kind, cause in opened:
         # An open incident about a backfill must not swallow the page for today's retrain.
@@ -124,7 +125,7 @@ def _alert(
     passed = {
         "blocked": decision.admitted,
         "would_block": decision.admitted and decision.would_refuse is None,
-        "bad_rows": decision.admitted and not decision.violations and request.rows != "unseen",
+        "bad_rows": decision.admitted and not faults and request.rows != "unseen",
     }
     for alert in outbox.unresolved():
         if passed.get(alert.kind):

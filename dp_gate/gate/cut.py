@@ -40,6 +40,8 @@ class Cut:
     violations: dict[str, int]
     left_out: dict[str, int]
     """Rows that are not kept although nothing is wrong with them."""
+    dropped: dict[str, Mask]
+    """The rows that are not kept, by the reason."""
     placement: Placement
     bindings: dict[str, list[Group]]
 
@@ -86,10 +88,13 @@ class _Sieve:
         self.keep = np.ones(rows, bool)
         self.violations: dict[str, int] = {}
         self.left_out: dict[str, int] = {}
+        self.dropped: dict[str, Mask] = {}
 
     def drop(self, counts: dict[str, int], reason: str, rows: Mask) -> None:
-        if found := int(np.count_nonzero(rows & self.keep)):
+        rows = rows & self.keep
+        if found := int(np.count_nonzero(rows)):
             counts[reason] = counts.get(reason, 0) + found
+            self.dropped[reason] = rows | self.dropped.get(reason, False)
             self.keep &= ~rows
 
 
@@ -102,6 +107,10 @@ def cut(ledger: Snapshot, dataset: Dataset, bill: Bill, rows: Offered) -> Cut:
     if rows.units is not None:
         erased = holds(ledger, state, blocks.ERASED_UNITS, rows.units.values)
         sieve.drop(aside, "erased", erased & ~rows.units.missing)
+    if rows.units is not None and dataset.renewal == "rotation":
+        # Before the violations, since the rows of such a unit hold up nothing.
+        known = membership.look_up(rows.units.values, ledger.register(state, blocks.UNIT_COHORTS))
+        sieve.drop(aside, "unit_rotated_out", within(known, state.retired) & ~rows.units.missing)
     sieve.drop(bad, "missing_id", seen.no_id)
     sieve.drop(bad, "missing_time", seen.dates == UNKNOWN)
     sieve.drop(bad, "repeated_id", membership.repeated(seen.ids))
@@ -137,6 +146,7 @@ def cut(ledger: Snapshot, dataset: Dataset, bill: Bill, rows: Offered) -> Cut:
         units=units,
         violations=bad,
         left_out=aside,
+        dropped=sieve.dropped,
         placement=placed,
         bindings=bindings,
     )

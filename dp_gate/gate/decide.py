@@ -13,7 +13,7 @@ from dp_gate.gate.cut import Cut, Offered, cut
 from dp_gate.gate.quote import Bill, Quote, quote, windows
 from dp_gate.gate.remedies import remedies
 from dp_gate.gate.request import Decision, Request
-from dp_gate.ledger import Snapshot, in_force
+from dp_gate.ledger import Snapshot, blocks, in_force
 from dp_gate.ledger.entries import Body, Entry, Refusal, Release
 from dp_gate.policy import Policy
 from dp_gate.retention import evidence
@@ -66,6 +66,9 @@ def decide(
     ways = remedies(ledger.books, policy, request) if advise and only_budget else None
     readings = {bill.dataset: bill.charge.after for bill in quoted.bills}
     violations = dict(sum((Counter(made.violations) for made in cuts.values()), Counter()))
+    left_out = dict(sum((Counter(made.left_out) for made in cuts.values()), Counter()))
+    handed_out = bool(cuts) and request.rows == "handed_out"
+    no_rows = handed_out and not any(made.keep.any() for made in cuts.values())
     trimmed = days.merge(window for bill in quoted.bills for window in bill.trimmed)
     if binding:
         message = messages.refused(request, [found.text for found in binding], ways)
@@ -74,6 +77,8 @@ def decide(
     else:
         observed = [found.text for found in objections]
         message = messages.admitted(request, readings, observed, trimmed, violations)
+        if no_rows:
+            message += messages.no_rows(left_out)
     decision = _decision(
         request,
         readings,
@@ -86,6 +91,8 @@ def decide(
         remedies=ways,
         trimmed=trimmed,
         violations=violations,
+        left_out=left_out,
+        no_rows=no_rows,
     )
     return Verdict(decision=decision, quote=quoted, cuts=cuts)
 
@@ -190,7 +197,10 @@ def _rows(
     ledger: Snapshot, policy: Policy, request: Request, cuts: Mapping[str, Cut]
 ) -> Iterator[_Objection]:
     for name in policy.models[request.model].datasets if request.rows == "unseen" else []:
-        if strays := evidence.strays(ledger.state.dataset(name), policy.datasets[name]):
+        state = ledger.state.dataset(name)
+        if blocks.ERASED_UNITS in state.registers:
+            yield _Objection("bad_rows", name, messages.erased_units(name))
+        elif strays := evidence.strays(state, policy.datasets[name]):
             yield _Objection("bad_rows", name, messages.strays(name, request.day, strays))
     for name, made in cuts.items():
         if request.rows == "listed":

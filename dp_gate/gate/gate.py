@@ -7,13 +7,13 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
 
-from dp_gate.accounting.mechanisms import Mechanism, to_stored
+from dp_gate.accounting.mechanisms import Mechanism
 from dp_gate.artifacts import ModelStore, Receipt
 from dp_gate.days import logical_day
 from dp_gate.errors import InputError, LedgerUnreachableError
 from dp_gate.files import Place
-from dp_gate.gate import published
-from dp_gate.gate.request import Decision, Request
+from dp_gate.gate import arguments, published
+from dp_gate.gate.request import Decision
 from dp_gate.ledger import Ledger
 from dp_gate.ledger.entries import Scan
 from dp_gate.ledger.heads import Head
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from dp_gate.gate.recovery import Recovery
     from dp_gate.gate.reserve import Rows
     from dp_gate.gate.trace import Trace
-    from dp_gate.retention.erase import Erased
+    from dp_gate.retention.erase import Erased, IdList
     from dp_gate.retention.reset import Expiry
 
 # Methods import what they need when they are called, so that `status` never loads pandas.
@@ -69,7 +69,7 @@ class Gate:
         segment: str | None = None,
         mechanisms: Mapping[str, Mechanism] | None = None,
         attempt: str | None = None,
-        context: Mapping[str, str] | None = None,
+        context: Mapping[str, object] | None = None,
     ) -> "Grant":
         """Charge one release and return the right to run it, or raise :class:`RefusedError`.
 
@@ -82,9 +82,13 @@ class Gate:
 
         if rows is None:
             raise InputError("reserve() needs rows; for a trainer that runs elsewhere, use spend()")
-        request = self._request(model, day, "handed_out", segment, mechanisms)
+        request = arguments.request(self.policy, model, day, "handed_out", segment, mechanisms)
         charged = decide_and_charge(
-            self.ledger, request, rows, attempt=attempt, context=context or {}
+            self.ledger,
+            request,
+            rows,
+            attempt=arguments.attempt(attempt),
+            context=arguments.context(context),
         )
         return make_grant(self.ledger, self.store, request, charged)
 
@@ -95,7 +99,7 @@ class Gate:
         day: date | str,
         rows: "Rows | None" = None,
         segment: str | None = None,
-        context: Mapping[str, str] | None = None,
+        context: Mapping[str, object] | None = None,
     ) -> Decision:
         """Charge a release that runs elsewhere, or raise :class:`RefusedError`.
 
@@ -103,9 +107,11 @@ class Gate:
         """
         from dp_gate.gate.reserve import decide_and_charge
 
-        request = self._request(model, day, "unseen" if rows is None else "listed", segment)
+        request = arguments.request(
+            self.policy, model, day, "unseen" if rows is None else "listed", segment
+        )
         return decide_and_charge(
-            self.ledger, request, rows, attempt=None, context=context or {}
+            self.ledger, request, rows, attempt=None, context=arguments.context(context)
         ).decision
 
     def check(
@@ -121,8 +127,12 @@ class Gate:
         from dp_gate.gate.reserve import check
 
         if gated:
-            return check(self.ledger, self._request(model, day, "handed_out", segment), rows)
-        request = self._request(model, day, "unseen" if rows is None else "listed", segment)
+            return check(
+                self.ledger, arguments.request(self.policy, model, day, "handed_out", segment), rows
+            )
+        request = arguments.request(
+            self.policy, model, day, "unseen" if rows is None else "listed", segment
+        )
         return check(self.ledger, request, rows)
 
     def scan(self, dataset: str, source: str, *, day: date | str) -> Scan:
@@ -131,33 +141,42 @@ class Gate:
 
         return scan(self.ledger, dataset, source, logical_day(day))
 
-    def reset(self, dataset: str, *, day: date | str) -> "Expiry":
+    def reset(
+        self, dataset: str, *, day: date | str, context: Mapping[str, object] | None = None
+    ) -> "Expiry":
         """Retire the due cohorts whose expiry the recorded scans confirm."""
         from dp_gate.retention.reset import reset
 
-        return reset(self.ledger, dataset, logical_day(day))
+        return reset(
+            self.ledger, dataset, logical_day(day), arguments.context(context).get("run_url")
+        )
 
-    def expire(self, dataset: str, *, day: date | str) -> "Expiry":
+    def expire(
+        self, dataset: str, *, day: date | str, context: Mapping[str, object] | None = None
+    ) -> "Expiry":
         """Scan every source, then reset."""
         for source in self.policy.dataset(dataset).sources:
             self.scan(dataset, source, day=day)
-        return self.reset(dataset, day=day)
+        return self.reset(dataset, day=day, context=context)
 
     def erase(
         self,
         dataset: str,
-        ids: "pd.DataFrame",
+        ids: "IdList",
         *,
         of: Literal["records", "units"] = "records",
         reason: str | None = None,
     ) -> "Erased":
-        """Keep records or units out of every later training set. ``ids`` has their id columns."""
+        """Keep records or units out of every later training set.
+
+        ``ids`` is a DataFrame with their id columns, or for a single column a list of its values.
+        """
         from dp_gate.retention.erase import erase
 
         return erase(self.ledger, dataset, ids, of=of, reason=reason)
 
     def trace(
-        self, dataset: str, ids: "pd.DataFrame", *, of: Literal["records", "units"] = "records"
+        self, dataset: str, ids: "IdList", *, of: Literal["records", "units"] = "records"
     ) -> list["Trace"]:
         """For each id: its spend, the sources that hold it, and the models that may carry it."""
         from dp_gate.gate.trace import trace
@@ -165,12 +184,29 @@ class Gate:
         return trace(self.ledger, dataset, ids, of)
 
     def find_rows(
-        self, dataset: str, *, day: date | str, out: Path, rows: str | None = None
+        self,
+        dataset: str,
+        *,
+        day: date | str,
+        out: str | PathLike[str],
+        rows: str | PathLike[str] | None = None,
+        model: str | None = None,
+        segment: str | None = None,
     ) -> Counter[tuple[str, str]]:
-        """Write the rows that hold up a reset or a retrain to a file for its owner alone."""
+        """Write the rows that hold up a reset or a retrain to a file for its owner alone.
+
+        With ``model``, they are those of the file ``rows`` for which :meth:`spend` refuses it.
+        """
+        from dp_gate.gate.left_out import write_left_out
         from dp_gate.retention.offenders import write_offenders
 
-        return write_offenders(self.ledger, dataset, logical_day(day), out, rows)
+        file = None if rows is None else fspath(rows)
+        if model is None:
+            return write_offenders(self.ledger, dataset, logical_day(day), Path(out), file)
+        if file is None:
+            raise InputError(f"name the training set of {model} with --rows")
+        request = arguments.request(self.policy, model, day, "listed", segment)
+        return write_left_out(self.ledger, request, dataset, file, Path(out))
 
     def status(self, *, tight: bool = False) -> dict[str, DatasetStatus]:
         """The live spend by dataset. ``tight`` computes and caches a tight ε that takes long."""
@@ -235,36 +271,6 @@ class Gate:
         given = [Head.parse(head, "--head") for head in heads]
         last = None if through is None else logical_day(through)
         return recover(self.ledger, heads=given, through=last, approval=approval, export=export)
-
-    def _request(
-        self,
-        model: str,
-        day: date | str,
-        rows: Literal["handed_out", "listed", "unseen"],
-        segment: str | None,
-        mechanisms: Mapping[str, Mechanism] | None = None,
-    ) -> Request:
-        settings = self.policy.model(model)
-        if segment is not None and not settings.per_segment:
-            raise InputError(f"{model} is not a per_segment model, so it takes no segment")
-        for name in settings.datasets:
-            dataset = self.policy.datasets[name]
-            if settings.per_segment and dataset.segments and segment not in dataset.segments.values:
-                raise InputError(
-                    f"{model} needs one of the segments of {name} "
-                    f"({', '.join(dataset.segments.values)}), not {segment!r}"
-                )
-            if rows == "unseen" and dataset.renewal == "rotation":
-                raise InputError(f"{name} rotates its units, so the gate has to see the rows")
-        if mechanisms is not None:
-            if not mechanisms:
-                raise InputError("mechanisms is empty, so there is nothing to charge")
-            for mechanism in mechanisms.values():
-                to_stored(mechanism)
-            mechanisms = dict(mechanisms)
-        return Request(
-            model=model, day=logical_day(day), rows=rows, segment=segment, mechanisms=mechanisms
-        )
 
     def _receipt_heads(self) -> Iterable[Head]:
         try:

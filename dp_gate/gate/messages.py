@@ -1,5 +1,6 @@
 """The words of the gate's answers: what happened, to what, and what would work."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from datetime import date
 
@@ -35,7 +36,12 @@ def refused(request: Request, causes: Sequence[str], ways: Remedies | None) -> s
 
 
 def standing(readings: Mapping[str, Reading]) -> str:
-    return "".join(f"\n{name} stays at {reading}." for name, reading in readings.items())
+    return "".join(
+        f"\n{name} stays at {reading}, on its worst cohort, {reading.cohort}."
+        if reading.cohort
+        else f"\n{name} has {reading}."
+        for name, reading in readings.items()
+    )
 
 
 def admitted(
@@ -53,6 +59,12 @@ def admitted(
     if violations and request.rows == "handed_out":
         lines.append(f"Left out: {_counts(violations)}.")
     return "\n".join(lines)
+
+
+def no_rows(left_out: Mapping[str, int]) -> str:
+    # It is admitted all the same, since a refusal would tell that the window is empty.
+    why = f" Left out: {_counts(left_out)}." if left_out else ""
+    return f"\nWarning: no row is left to train on, so it learns from noise alone.{why}"
 
 
 def over_budget(request: Request, short: Shortfall) -> str:
@@ -100,13 +112,25 @@ def strays(dataset: str, day: date, findings: Sequence[str]) -> str:
     )
 
 
+def erased_units(dataset: str) -> str:
+    return (
+        f"the gate does not see its rows, units of {dataset} were erased, and a scan reads only "
+        "the ids of records. Show it the rows with --rows"
+    )
+
+
 def bad_rows(dataset: str, request: Request, counts: Mapping[str, int]) -> str:
-    find = f"`dp-gate find-rows {dataset} --day {request.day} --out FILE` lists bad rows"
+    find = ["dp-gate", "find-rows", dataset, "--day", str(request.day), "--out", "FILE"]
     if request.rows == "listed":
-        return f"its training set has {_counts(counts)}. Leave them out; with --rows, {find}"
+        find += ["--model", request.model, "--rows", "TRAINING_SET"]
+        find += [] if request.segment is None else ["--segment", request.segment]
+        return (
+            f"its training set has {_counts(counts)}. Leave them out; "
+            f"`{shlex.join(find)}` lists them"
+        )
     return (
         f"the rows of {dataset} include {_counts(counts)}. Remove them, or set "
-        f'on_violation = "drop"; {find}'
+        f'on_violation = "drop"; `{shlex.join(find)}` lists bad rows'
     )
 
 

@@ -1,6 +1,7 @@
 """Model files after their release: vouch for one, give a copy its receipt, withdraw one."""
 
 import hashlib
+import operator
 from collections.abc import Iterable
 
 from dp_gate.artifacts import Receipt
@@ -48,9 +49,13 @@ def withdraw(ledger: Ledger, releases: Iterable[int], reason: str) -> list[int]:
     """Mark models as out of service, all or none, and return those that were not already."""
     if not reason.strip():
         raise InputError("a withdrawal needs a reason")
+    try:
+        numbers = [operator.index(number) for number in releases]
+    except TypeError:
+        raise InputError("releases must be a list of release numbers") from None
     marked = []
     with ledger.write() as transaction:
-        for number in releases:
+        for number in numbers:
             entry = transaction.entry(number)
             if entry is None or not isinstance(entry.body, Release):
                 raise InputError(f"there is no release {number}; `dp-gate log` shows their numbers")

@@ -72,6 +72,10 @@ class Decision(Part):
     """Cohorts of the window that could not afford the release, and are left out of it."""
     violations: dict[str, int] = Field(default_factory=dict)
     """Exact counts of bad rows, for operators only."""
+    left_out: dict[str, int] = Field(default_factory=dict)
+    """The same for rows with nothing wrong, such as those outside the window."""
+    no_rows: bool = False
+    """The gate hands out the rows, and none is left to train on."""
 
 
 class RefusedError(DpGateError):

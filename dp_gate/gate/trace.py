@@ -5,7 +5,6 @@ from datetime import date
 from typing import Literal
 
 import numpy as np
-import pandas as pd
 
 from dp_gate import days, sources
 from dp_gate.accounting.budget import Reading
@@ -16,9 +15,10 @@ from dp_gate.ledger import Ledger, Snapshot, blocks
 from dp_gate.ledger.entries import Charge, End, Note, Release, Start
 from dp_gate.ledger.keys import require_key
 from dp_gate.ledger.state import DatasetState, each_spend
+from dp_gate.policy.models import TRAINING
 from dp_gate.records.membership import UNKNOWN, Ids, look_up
 from dp_gate.records.pseudonyms import pseudonyms
-from dp_gate.retention.erase import Of, id_columns, pseudonyms_of
+from dp_gate.retention.erase import IdList, Of, id_columns, pseudonyms_of
 
 MAX_TRACED = 1000
 
@@ -50,6 +50,8 @@ class Trace:
     retired: bool
     erased: bool
     spend: Reading
+    spend_per: str
+    """What ``spend`` is for. Where that is one period, a unit's total grows with each."""
     sources: dict[str, Presence]
     gone_from_sources: bool
     carriers: list[Carrier]
@@ -64,26 +66,35 @@ class _Past:
     release: Release
     parent: int | None = None
     outcome: str = "finished"
+    started: bool = False
     withdrawn: bool = False
     copies: int = 0
 
     @property
+    def is_released(self) -> bool:
+        return self.release.rows != "handed_out" or self.outcome == "published"
+
+    @property
     def is_model(self) -> bool:
-        return self.release.rows != "handed_out" or self.outcome in ("published", "open")
+        # An author may save a model in their own way, and never publish it.
+        trained = self.started and TRAINING in self.release.mechanisms
+        return (
+            self.is_released or self.outcome == "open" or (self.outcome == "finished" and trained)
+        )
 
     @property
     def name(self) -> str:
         return "/".join(filter(None, (self.release.model, self.release.segment)))
 
 
-def trace(ledger: Ledger, name: str, ids: pd.DataFrame, of: Of) -> list[Trace]:
+def trace(ledger: Ledger, name: str, ids: IdList, of: Of) -> list[Trace]:
     """It reads the sources as they are now, and writes nothing."""
-    if len(ids) > MAX_TRACED:
-        raise InputError(f"trace takes up to {MAX_TRACED:,} ids at a time, not {len(ids):,}")
     records = of == "records"
     with ledger.read(strict=True) as snapshot:
         dataset = snapshot.state.dataset(name)
         asked = pseudonyms_of(dataset, require_key(ledger.policy), ids, of)
+        if len(asked) > MAX_TRACED:
+            raise InputError(f"trace takes up to {MAX_TRACED:,} ids at a time, not {len(asked):,}")
         registers = (
             (blocks.COHORTS, blocks.ERASED_RECORDS)
             if records
@@ -97,11 +108,19 @@ def trace(ledger: Ledger, name: str, ids: pd.DataFrame, of: Of) -> list[Trace]:
     for at, (number, erasure) in enumerate(zip(cohorts.tolist(), erasures.tolist(), strict=True)):
         cohort = None if number == UNKNOWN else days.from_number(number)
         # Rows that aggregate a unit's past can go on carrying a record that is itself dropped.
-        dropped = erasure != UNKNOWN and not (records and policy.row_inputs == "own_unit")
-        carriers = _carriers(past, dataset.id, cohort, erasure if dropped else None, records)
+        feeds = records and policy.row_inputs == "own_unit"
+        dropped = erasure != UNKNOWN and not feeds
+        # They can also carry one that the gate never saw, or one from before the first day.
+        carriers = _carriers(
+            past,
+            dataset.id,
+            max(cohort, policy.first_day) if cohort and feeds else cohort,
+            erasure if dropped else None,
+            all_bound=records and not feeds,
+        )
         # A rotated record spends as its unit does, whose cohort its id does not tell.
-        known = cohort is not None and not (records and policy.renewal == "rotation")
-        own = [s for s in spends if not known or (cohort and s[1] == policy.payer(cohort).first)]
+        known = cohort if not (records and policy.renewal == "rotation") else None
+        own = [s for s in spends if known is None or s[1] == policy.payer(known).first]
         where = {source: presence[at] for source, presence in found.items()}
         traces.append(
             Trace(
@@ -110,6 +129,7 @@ def trace(ledger: Ledger, name: str, ids: pd.DataFrame, of: Of) -> list[Trace]:
                 retired=cohort is not None and days.holds(dataset.retired, cohort),
                 erased=erasure != UNKNOWN,
                 spend=Reading.of(own, policy.budget.epsilon, policy.budget.delta),
+                spend_per=policy.unit_text,
                 sources=where,
                 gone_from_sources=set(where.values()) == {"absent"},
                 carriers=carriers,
@@ -128,7 +148,7 @@ def _past(ledger: Snapshot) -> dict[int, _Past]:
                 outcome = "open" if body.rows == "handed_out" else "finished"
                 past[entry.seq] = _Past(release=body, outcome=outcome)
             case Start():
-                past[body.release].parent = body.parent
+                past[body.release].parent, past[body.release].started = body.parent, True
             case End():
                 past[body.release].outcome = body.outcome
             case Note(release=int(release)) if release in past:
@@ -138,14 +158,14 @@ def _past(ledger: Snapshot) -> dict[int, _Past]:
 
 
 def _carriers(
-    past: dict[int, _Past], dataset: str, cohort: date | None, erasure: int | None, records: bool
+    past: dict[int, _Past], dataset: str, cohort: date | None, erasure: int | None, all_bound: bool
 ) -> list[Carrier]:
     found: dict[int, Carrier] = {}
     for number, each in past.items():
         release = each.release
         after_erasure = erasure is not None and number > erasure
         direct = any(
-            _may_read(release, charge, cohort, after_erasure, records)
+            _may_read(release, charge, cohort, after_erasure, all_bound)
             for charge in release.charges
             if charge.dataset == dataset
         )
@@ -165,7 +185,7 @@ def _carriers(
 
 
 def _may_read(
-    release: Release, charge: Charge, cohort: date | None, after_erasure: bool, records: bool
+    release: Release, charge: Charge, cohort: date | None, after_erasure: bool, all_bound: bool
 ) -> bool:
     """When in doubt, it may."""
     unchecked = release.rows != "handed_out" and (release.declared or bool(release.would_refuse))
@@ -174,12 +194,12 @@ def _may_read(
     if cohort is not None:
         return days.holds(charge.reach, cohort)
     # A record that the gate has never seen was in no rows that it saw. Units are not all bound.
-    return not records or unchecked or release.rows in ("unseen", "imported")
+    return not all_bound or unchecked or release.rows in ("unseen", "imported")
 
 
 def _first_free(past: dict[int, _Past], carriers: list[Carrier]) -> dict[str, int | None]:
     last = {past[c.release].name: c.release for c in carriers if c.is_model}
-    released = [(n, p.name) for n, p in past.items() if p.is_model and p.outcome != "open"]
+    released = [(n, p.name) for n, p in past.items() if p.is_released]
     return {
         name: next((n for n, own in released if own == name and n > release), None)
         for name, release in last.items()

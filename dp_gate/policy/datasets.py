@@ -84,6 +84,14 @@ class Dataset(Table):
         return self.unit.renewal if self.unit else "record"
 
     @property
+    def unit_text(self) -> str:
+        """What one budget covers."""
+        if self.unit is None:
+            return "record"
+        within = f" in one {self.unit.period}" if self.unit.period else ""
+        return " and ".join(self.unit.columns) + within
+
+    @property
     def records(self) -> float:
         """The public estimate of how many records are live at once."""
         return self.rows_per_day * self.retention_days

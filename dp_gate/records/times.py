@@ -37,7 +37,11 @@ MAX_TIME_BYTES = 100
 
 _CHUNK_ROWS = 1 << 18
 _ORDERS: tuple[DateOrder, ...] = ("dmy", "mdy")
-_BLANKS = ("", "-", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n", "0000-00-00")
+# Nulls as exports spell them, MySQL's and Excel's zero dates, and a spreadsheet's errors.
+_BLANK = (
+    r"^(?:-?|na|n/a|<na>|nan|nat|null|none|\\n|(?:0000-00-00|1900-01-00)(?:[ t][0:.]+z?)?"
+    r"|#(?:n/a|value!|ref!|num!|name\?|null!|div/0!))$"
+)
 _NUMBER = r"^\d+(?:[.,]\d+)?(?:[eE]\+?\d\d?)?$"
 _MINUTES = (
     r"^(?P<before>[^:]*[ T]\d\d?:)(?P<minutes>[0-5]\d)(?::[0-5]\d(?:[.,]\d+)?)?"
@@ -209,7 +213,7 @@ class DayReader:
         text = pc.utf8_trim(text, " \t\r\n\xa0\u202f\u200b\ufeff'")
         refuse(np.diff(layout(text)[1]) > MAX_TIME_BYTES, UNREADABLE)
         result = np.full(len(text), MISSING, np.int32)
-        left = ~mask(pc.is_in(pc.ascii_lower(text), pa.array(_BLANKS, TEXT)))
+        left = ~mask(pc.match_substring_regex(text, _BLANK, ignore_case=True))
         for pattern in (NAIVE_TIME, ZONED_TIME):
             rows = left & mask(pc.match_substring_regex(text, f"^{pattern}$"))
             if rows.any() and (found := self._from_iso(text.filter(pa.array(rows)))) is not None:

@@ -7,7 +7,6 @@ from typing import Literal
 
 from dp_gate import days
 from dp_gate.days import Window, shift
-from dp_gate.ledger import blocks
 from dp_gate.ledger.state import DatasetState, State
 from dp_gate.policy import Dataset
 
@@ -93,8 +92,6 @@ def _source_holds(
 def strays(state: DatasetState, dataset: Dataset) -> list[str]:
     """Why a trainer that reads the sources by itself would take rows that it must not have."""
     found = []
-    if blocks.ERASED_UNITS in state.registers:
-        found.append("units were erased, and a scan reads only the ids of records")
     for source in dataset.sources:
         scan = state.sources[source].readable if source in state.sources else None
         if state.erasure > (scan.erasure if scan else 0):
@@ -110,6 +107,13 @@ def strays(state: DatasetState, dataset: Dataset) -> list[str]:
         }
         found += [f"the latest scan of {source} shows {kind}" for kind, n in kinds.items() if n]
     return found
+
+
+def returned(state: DatasetState) -> dict[str, list[Window]]:
+    """The retired cohorts that a source holds again, by its last scan that could be read."""
+    scans = {source: seen.readable for source, seen in state.sources.items() if seen.readable}
+    found = {source: days.overlap(scan.present, state.retired) for source, scan in scans.items()}
+    return {source: cohorts for source, cohorts in found.items() if cohorts}
 
 
 def scanned_for(state: DatasetState, dataset: Dataset, day: date) -> bool:

@@ -1,9 +1,6 @@
-"""Write out the rows that hold up a reset or a retrain, for the operator's eyes only."""
+"""Find the rows in the sources that hold up a reset or a retrain."""
 
-import csv
-import io
 import logging
-import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -17,22 +14,19 @@ import pyarrow as pa
 
 from dp_gate import days, sources
 from dp_gate.errors import InputError
-from dp_gate.files import write_atomically
 from dp_gate.ledger import Ledger, Snapshot, blocks
 from dp_gate.ledger.keys import require_key
 from dp_gate.ledger.state import DatasetState
 from dp_gate.policy import Dataset
 from dp_gate.policy.sources import FilesSource, Source
-from dp_gate.records.membership import UNKNOWN, Mask, repeated, within
+from dp_gate.records.membership import UNKNOWN, Labels, Mask, repeated, within
 from dp_gate.records.pseudonyms import pseudonyms
 from dp_gate.retention import evidence
+from dp_gate.retention.listing import Cells, Listing
 from dp_gate.retention.scan import applied
 from dp_gate.retention.sighting import Placement, Sighting, holds, place, sight
 
 log = logging.getLogger("dp_gate")
-
-MAX_LISTED = 1_000_000
-"""For each source and problem. The counts that are returned are of all rows."""
 
 
 def write_offenders(
@@ -40,39 +34,28 @@ def write_offenders(
 ) -> Counter[tuple[str, str]]:
     """Look in every source, or in the file ``rows``. Returns counts by source and problem."""
     policy, dataset = ledger.policy, ledger.policy.dataset(name)
-    if os.path.lexists(out):
-        raise InputError(f"{out} exists, and is left as it is; name a new file")
+    listing = Listing(out, dataset)
     with ledger.read() as snapshot:
         applied(snapshot, policy, name)
     places = dataset.sources if rows is None else {rows: FilesSource(kind="files", path=rows)}
     folder = policy.folder if rows is None else Path.cwd()
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(["source", "problem", "cohort", *dataset.id_columns, dataset.time_column])
-    counts: Counter[tuple[str, str]] = Counter()
     unreadable: dict[str, InputError] = {}
     for label, source in places.items():
         try:
-            for problem, count, listed in _search(ledger, name, source, folder, day):
-                counts[label, problem] = count
-                writer.writerows(map(_cell, [label, problem, *row]) for row in listed)
+            listing.add(label, *_search(ledger, name, source, folder, day))
         except InputError as error:
             unreadable[label] = error
     if len(unreadable) == len(places):
         raise next(iter(unreadable.values()))
     for label, failure in unreadable.items():
         log.warning("The rows of %s are not listed: %s", label, failure)
-    try:
-        write_atomically(out, text.getvalue().encode(), private=True)
-    except OSError as error:
-        raise InputError(f"cannot write {out}: {error.strerror}") from None
-    return counts
+    return listing.write()
 
 
 def _search(
     ledger: Ledger, name: str, source: Source, folder: Path, day: date
-) -> Iterator[tuple[str, int, Iterator[list[Any]]]]:
-    """Each problem that a source has, with its count and its rows."""
+) -> tuple[dict[str, Mask], Labels, Cells]:
+    """A source's rows by their problem, each row's cohort, and its id and time."""
     dataset, key = ledger.policy.datasets[name], require_key(ledger.policy)
     ids, time = source.id_columns or dataset.id_columns, source.time_column or dataset.time_column
     with ledger.read() as snapshot:
@@ -90,13 +73,7 @@ def _search(
             missing = problems["missing_unit"] = np.concatenate([own.missing for own in units])
             values = np.concatenate([own.values for own in units])
             problems["erased"] |= holds(snapshot, state, blocks.ERASED_UNITS, values) & ~missing
-    for problem, found in problems.items():
-        if len(positions := np.flatnonzero(found)):
-            listed = positions[:MAX_LISTED]
-            numbers = placement.cohorts[listed].tolist()
-            cohorts = (None if n == UNKNOWN else days.from_number(n) for n in numbers)
-            pairs = zip(cohorts, _rows(tables, listed, [*ids, time]), strict=True)
-            yield problem, len(positions), ([cohort, *cells] for cohort, cells in pairs)
+    return problems, placement.cohorts, lambda listed: _rows(tables, listed, [*ids, time])
 
 
 def _open(
@@ -136,10 +113,3 @@ def _rows(tables: list[pa.Table], listed: Any, columns: list[str]) -> Iterator[l
         start += len(table)
         for row in table.take(own).to_pylist():
             yield [row[column] for column in columns]
-
-
-def _cell(value: object) -> str:
-    """Text that a spreadsheet will not run as a formula."""
-    text = "" if value is None else str(value)
-    risky = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
-    return f"'{text}" if risky and not text.removeprefix("-").isdigit() else text

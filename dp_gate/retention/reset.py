@@ -26,6 +26,8 @@ class Expiry:
     remaining: list[date]
     """Cohorts that are due and still live."""
     holds: list[evidence.Hold]
+    returned: dict[str, list[Window]]
+    """By source, the retired cohorts that it holds again."""
     spend: Reading
 
     def __str__(self) -> str:
@@ -35,10 +37,16 @@ class Expiry:
         if self.remaining:
             lines.append(f"{self.dataset}: {days.describe(days.runs(self.remaining))} not reset:")
             lines += [f"  - {hold.text}" for hold in self.holds]
-        return "\n".join(lines) or f"{self.dataset}: no cohort is due on {self.day}."
+        lines = lines or [f"{self.dataset}: no cohort is due on {self.day}."]
+        lines += [
+            f"Warning: {source} holds retired records again ({days.describe(cohorts)}). The gate "
+            "never hands them out, but they are past retention: purge them."
+            for source, cohorts in self.returned.items()
+        ]
+        return "\n".join(lines)
 
 
-def reset(ledger: Ledger, name: str, day: date) -> Expiry:
+def reset(ledger: Ledger, name: str, day: date, run_url: str | None) -> Expiry:
     dataset = ledger.policy.dataset(name)
     with ledger.write() as transaction:
         state = applied(transaction, ledger.policy, name)
@@ -63,9 +71,10 @@ def reset(ledger: Ledger, name: str, day: date) -> Expiry:
             retired=list(days.each(expired)),
             remaining=list(days.each(held)),
             holds=holds,
+            returned=evidence.returned(state),
             spend=state.reading(),
         )
-        _alert(transaction, state, dataset, outcome)
+        _alert(transaction, state, dataset, outcome, run_url)
         return outcome
 
 
@@ -91,12 +100,16 @@ def _retire(
 
 
 def _alert(
-    transaction: Transaction, state: DatasetState, dataset: Dataset, outcome: Expiry
+    transaction: Transaction,
+    state: DatasetState,
+    dataset: Dataset,
+    outcome: Expiry,
+    run_url: str | None,
 ) -> None:
     # A purge that lags within grace_days is the plan, and a running release ends by itself.
     overdue = evidence.overdue(state, dataset, outcome.day)
     if any(h.cause != "running" and days.overlap(h.cohorts, overdue) for h in outcome.holds):
-        alert_overdue(transaction, state.name, dataset, outcome.day, {})
+        alert_overdue(transaction, state.name, dataset, outcome.day, {"run_url": run_url})
         return
     # A backfill of an earlier day says nothing of the cohorts that are held up today.
     incident = f"expiry_overdue/{state.id}"
@@ -133,4 +146,5 @@ def alert_overdue(
             for hold in holds
         ],
     }
-    transaction.outbox.fire(incident, "expiry_overdue", {**earlier, **details, **facts})
+    known = {name: fact for name, fact in facts.items() if fact is not None}
+    transaction.outbox.fire(incident, "expiry_overdue", {**earlier, **details, **known})

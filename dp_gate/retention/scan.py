@@ -33,7 +33,9 @@ def scan(ledger: Ledger, dataset: str, source: str, day: date) -> Scan:
     except InputError as error:
         problem = str(error)
     if seen is not None and not len(seen.ids) and not settings.may_be_empty:
-        problem = "it holds no rows at all; if that can be right, mark it may_be_empty"
+        problem = (
+            "it holds no rows at all; if that can be right, set may_be_empty and `dp-gate apply`"
+        )
     with ledger.write() as transaction:
         state = applied(transaction, policy, dataset)
         in_force.record_harmless(transaction, policy, [dataset])

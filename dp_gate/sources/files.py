@@ -108,6 +108,11 @@ def _start(stream: IO[bytes]) -> bytes:
     return start
 
 
+def _is_excel_lock(name: str, stream: IO[bytes]) -> bool:
+    """While a file is open, Excel keeps the user's name beside it, in 165 bytes."""
+    return name.startswith("~$") and stream.seek(0, io.SEEK_END) + stream.seek(0) == 165
+
+
 def _batches(
     file: File, wanted: Sequence[str] | None, encoding: str | None, *, header_optional: bool = False
 ) -> Iterator[Batch]:
@@ -118,7 +123,7 @@ def _batches(
             batches = (
                 iter(()) if start.startswith(_APPLE_DOUBLE) else _parquet(stream, file, wanted)
             )
-        elif not start or start.startswith(_APPLE_DOUBLE):
+        elif not start or start.startswith(_APPLE_DOUBLE) or _is_excel_lock(name, stream):
             return
         elif start.startswith(_WORKBOOK):
             raise SourceError(f"{where} is a workbook or a zip archive. Save it as CSV or Parquet.")

@@ -17,7 +17,7 @@ from dp_gate.sources.headers import SourceError
 # Markers, checksums and footers that writers and file managers leave beside data.
 _NO_RECORDS = re.compile(
     r"_SUCCESS|_(?:common_)?metadata|_(?:started|committed)_\d+|.*\.crc|\.DS_Store|Thumbs\.db"
-    r"|desktop\.ini|\.git(?:keep|ignore|attributes)|.*_\$folder\$"
+    r"|desktop\.ini|\.git(?:keep|ignore|attributes)|.*_\$folder\$|\.~lock\..*#"
 )
 _CALENDAR = re.compile(r"[^=]*=\d{4}-\d\d-\d\d.*|(?:year|month|day|hour)=\d{1,4}", re.IGNORECASE)
 

@@ -160,3 +160,28 @@ def test_withdrawal_of_an_unknown_release_marks_none(project):
     receipt = retrain(project, 0, project.rows(0))[0]
     assert project.cli("withdraw", receipt.release, 999, "--reason", "x").code == 2
     assert project.cli("verify", file_of(project, receipt)).code == 0
+
+
+def test_release_that_trained_and_was_never_published_may_have_made_a_model(project):
+    gate = project.init()
+    with gate.reserve("ranker", day=project.day(0), rows=project.rows(0)) as grant:
+        grant.start("training")
+    assert not trace(project, "e0-0")["gone_from_models"]
+
+
+def test_record_that_only_fed_a_lookback_is_in_the_model(project):
+    unit = {"columns": ["user"], "renewal": "rotation", "max_rows": 2, "units_per_window": 500}
+    dataset = {"unit": unit, "row_inputs": "own_unit", "lookback_days": 10}
+    gate = project.init(dataset=dataset, model={"window_days": 3})
+    project.store(project.rows(-2, user=7))
+    gate.expire("interactions", day=project.day(0))
+    receipt, _ = retrain(project, 4, project.rows(4, user=7))
+    for record in ("e-2-0", "e1-0"):  # from before the first day, and never seen
+        assert [c["release"] for c in trace(project, record)["carriers"]] == [receipt.release]
+
+
+def test_trace_says_that_a_periodic_units_spend_is_for_one_period(project):
+    unit = {"columns": ["user"], "renewal": "period", "period": "week", "max_rows": 2}
+    project.init(dataset={"unit": unit | {"units_per_window": 500}}, model={"window_days": 3})
+    retrain(project, 0, project.rows(0, user=7))
+    assert "spend per user in one week" in with_ids(project, "trace", "7", "--units").out

@@ -173,3 +173,12 @@ def test_feature_function_never_gets_the_tenant_or_a_forbidden_column(project, t
             handed = grant.start("training").rows
             assert list(handed) == list(grant.columns) == ["event_id", "occurred_at", "x"]
             assert isinstance(handed.index, pd.RangeIndex)
+
+
+def test_bad_row_of_a_unit_that_has_rotated_out_holds_up_nothing(project):
+    short(project, unit=unit("rotation"))
+    for number in range(4):
+        live(project, number)
+    rows = project.rows(3, per_day=2, user=["constant", "visitor3"])
+    rows.loc[0, "event_id"] = "e0-0"  # retired, under a fresh time
+    assert list(start(project, 3, rows).rows["user"]) == ["visitor3"]
