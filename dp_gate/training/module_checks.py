@@ -2,7 +2,8 @@
 
 import copy
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -39,10 +40,14 @@ class Objective:
 
     loss: Loss
     reduction: Literal["none", "mean", "sum"] = "none"
+    owner: nn.Module | None = None
+    """In a trial on a copy, the user's own module, which the loss may refer to."""
 
     def total(self, module: nn.Module, batch: Batch) -> Tensor:
         """The sum of the rows' losses."""
-        return self.total_of(batch.through(module), batch.targets, len(batch))
+        outputs = batch.through(module)
+        with nullcontext() if self.owner is None else _mirroring(self.owner, module):
+            return self.total_of(outputs, batch.targets, len(batch))
 
     def total_of(self, outputs: Any, targets: Any, rows: int) -> Tensor:
         if isinstance(outputs, Tensor) and outputs.shape[:1] == (rows,) and outputs.isnan().any():
@@ -60,6 +65,22 @@ class Objective:
                 "axis, and mind that [rows, 1] outputs and [rows] targets broadcast."
             )
         return losses.sum()
+
+
+@contextmanager
+def _mirroring(owner: nn.Module, twin: nn.Module) -> Iterator[None]:
+    """Let ``owner`` show its copy's attributes, such as a loss term that forward has left there."""
+    pairs = [
+        (own, vars(own), vars(other))
+        for own, other in zip(owner.modules(), twin.modules(), strict=False)
+    ]
+    try:
+        for own, _, shown in pairs:
+            object.__setattr__(own, "__dict__", shown)
+        yield
+    finally:
+        for own, kept, _ in pairs:
+            object.__setattr__(own, "__dict__", kept)
 
 
 class TrialError(UnsoundError):

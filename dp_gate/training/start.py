@@ -5,7 +5,7 @@ import logging
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -113,7 +113,7 @@ def check(
     frame = example if columns is None else columns
     if not isinstance(frame, pd.DataFrame):
         raise InputError("check needs a DataFrame as columns= or example=")
-    objective = Objective(loss)
+    objective = Objective(loss, owner=module)
     recipe = Recipe(
         features=features, objective=objective, example=example, batch_first=batch_first
     )
@@ -144,6 +144,7 @@ def start(
     if not isinstance(grant, Grant):
         raise InputError(f"training needs a grant from gate.reserve(), not {type(grant).__name__}")
     mechanism = grant.mechanism(TRAINING)
+    recipe = replace(recipe, objective=replace(recipe.objective, owner=module))
     blank, floats_per_row = None, 0
     try:
         if not isinstance(mechanism, DpSgd):
