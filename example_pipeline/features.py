@@ -22,7 +22,7 @@ def snapshot(events: pd.DataFrame) -> pd.DataFrame:
     local = events["departs_at"].dt.tz_convert("America/New_York")
     return events[["flight_id", "departs_at", "carrier", "origin", "distance"]].assign(
         hour=local.dt.hour + local.dt.minute / 60,
-        saturday=local.dt.weekday == 5,
+        saturday=local.dt.day_of_week == 5,
         late=~(events["arr_delay"] <= 15),  # a cancelled flight has no delay, and counts as late
     )
 

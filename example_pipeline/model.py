@@ -7,6 +7,8 @@ from torch import Tensor, nn
 from dp_gate import Grant, statistics, training
 from example_pipeline.features import WIDTH, Floats, encode
 
+FULL_WINDOW = 21 * 950
+
 
 class LateArrival(nn.Module):
     """Logistic regression."""
@@ -31,8 +33,9 @@ def per_row_loss(logits: Tensor, late: Tensor) -> Tensor:
 
 def retrain(grant: Grant, *, warm_start: bool = True) -> LateArrival:
     """Train and evaluate. The grant is charged for both, as the policy lists both."""
-    # Small steps average the noise of many days. A cold start needs larger ones to get anywhere.
-    rate = 0.2 if warm_start and grant.previous() else 1.0
+    # A short window has the same noise over fewer rows, and a warm start would hand it on for
+    # weeks. So its steps are shorter. expected_units is the policy's estimate, not a count.
+    rate = 0.7 * min(grant.expected_units / FULL_WINDOW, 1) if warm_start else 1.0
     model = training.fit(
         grant,
         LateArrival(),

@@ -51,6 +51,7 @@ def deployed(project_in, postgres, tmp_path_factory):
     env = {
         "DAGSTER_HOME": str(home),
         "DP_GATE_POLICY": str(project.path),
+        "DAGSTER_GRPC_TIMEOUT_SECONDS": "600",  # on a busy machine, a launch can take over 60
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
     }
     location = Path(__file__).with_name("deployment.py")
