@@ -14,7 +14,7 @@ import pytest
 os.environ["DAGSTER_DISABLE_TELEMETRY"] = "1"
 
 
-def _require(path, name):
+def require(path, name):
     if path:
         return path
     if os.environ.get("DP_GATE_REQUIRE_SERVICES"):
@@ -35,7 +35,7 @@ class Postgres:
 
     def __init__(self):
         debian = sorted(glob.glob("/usr/lib/postgresql/*/bin/pg_ctl"))
-        control = _require(shutil.which("pg_ctl") or next(reversed(debian), None), "PostgreSQL")
+        control = require(shutil.which("pg_ctl") or next(reversed(debian), None), "PostgreSQL")
         self._bin = Path(control).resolve().parent
         self._user = "postgres" if os.geteuid() == 0 else None  # it will not run as root
         self._folder = Path(tempfile.mkdtemp(prefix="dp-gate-postgres-"))
@@ -108,7 +108,7 @@ def either_url(request):
 def browser():
     from playwright.sync_api import sync_playwright
 
-    path = _require(shutil.which("chromium") or shutil.which("chromium-browser"), "Chromium")
+    path = require(shutil.which("chromium") or shutil.which("chromium-browser"), "Chromium")
     quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
     with sync_playwright() as playwright:
         launched = playwright.chromium.launch(executable_path=path, args=quiet)

@@ -3,11 +3,11 @@
 Airflow reads ``provider_info`` while it is itself being imported, so names load on first use.
 """
 
-import importlib
 import importlib.util
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from dp_gate.errors import MissingExtraError
+from dp_gate.lazy import exports
 
 if importlib.util.find_spec("airflow") is None:
     raise MissingExtraError.naming("airflow", "The Airflow provider")
@@ -45,10 +45,4 @@ _HOMES = {
     "retention": ("LedgerResetOperator", "RetentionExpiryOperator", "retention_tasks"),
     "runs": ("describe_run", "logical_day"),
 }
-
-
-def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
-        if name in names:
-            return getattr(importlib.import_module(f"{__name__}.{home}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = exports(__name__, _HOMES)

@@ -198,7 +198,7 @@ def _will_block(details: Details) -> Story:
     return Story(
         headline=f"{details['model']} will run out of budget on {name} {when}",
         cause=f"On its present schedule, the retrain for {details['first_block']} does not fit, "
-        + (f"and none does until {lifts}." if lifts else "and no later one does."),
+        + (f"and none does until {lifts}." if lifts else "nor does any later one in the forecast."),
         serving="Not affected. In enforce mode, retrains stop on that day.",
         clears="Once the forecast no longer shows a block that soon.",
         fixes=["dp-gate forecast", "dp-gate plan", "raise the noise, or retrain less often"],

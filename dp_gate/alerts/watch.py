@@ -97,7 +97,7 @@ def find_returned(state: State, findings: Findings) -> None:
     for dataset in state.datasets.values():
         held = [
             f"{source} holds records of {days.describe(cohorts)}"
-            for source, cohorts in evidence.returned(dataset).items()
+            for source, cohorts in dataset.returned().items()
             if source in dataset.policy.sources
         ]
         incident = f"records_returned/{dataset.id}"

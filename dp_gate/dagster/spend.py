@@ -51,7 +51,7 @@ def _outlook(books: Books, policy: Policy, dataset: str) -> dict[str, Any]:
         # A plot needs a number, and the days that were looked at are a lower bound.
         text = f"The budget blocks no scheduled retrain through {ahead.through}."
         return {"days_of_headroom": (ahead.through - ahead.start).days, "forecast": text}
-    lifts = f"until {ahead.lifts}" if ahead.lifts else "for good"
+    lifts = f"until {ahead.lifts}" if ahead.lifts else f"through {ahead.through} at least"
     verb = "would block" if ahead.observing else "blocks"
     text = f"The budget {verb} {ahead.model} from {ahead.first_block} {lifts}."
     return {"days_of_headroom": ahead.headroom_days, "forecast": text}

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ConfigDict, TypeAdapter
 
 from dp_gate.accounting.budget import Reading, Spend, Terms
-from dp_gate.days import Window
+from dp_gate.days import Window, overlap
 from dp_gate.ledger.entries import Charge, Scan, Start
 from dp_gate.policy import Dataset, Model
 from dp_gate.policy.policy import named
@@ -78,6 +78,12 @@ class DatasetState:
         """The dataset's composed spend: the largest over its live cohorts."""
         budget = self.stored_policy["budget"]
         return Reading.of(self.spends(), budget["epsilon"], budget["delta"])
+
+    def returned(self) -> dict[str, list[Window]]:
+        """The retired cohorts that a source holds again, by its last scan that could be read."""
+        scans = {source: seen.readable for source, seen in self.sources.items() if seen.readable}
+        found = {source: overlap(scan.present, self.retired) for source, scan in scans.items()}
+        return {source: cohorts for source, cohorts in found.items() if cohorts}
 
 
 @dataclass(kw_only=True)

@@ -127,12 +127,11 @@ def _gate_figures(snapshot: Snapshot, ledger: Ledger, dataset: DatasetState) -> 
             warnings.append(
                 f"{text} {counted(len(marked), 'live cohort')} ({days.describe(days.runs(marked))})"
             )
-    for source, seen in dataset.sources.items():
-        if seen.readable and (back := days.overlap(seen.readable.present, dataset.retired)):
-            warnings.append(
-                f"{source} holds retired records again ({days.describe(back)}); the gate never "
-                "hands them out, but they are past retention"
-            )
+    for source, back in dataset.returned().items():
+        warnings.append(
+            f"{source} holds retired records again ({days.describe(back)}); the gate never "
+            "hands them out, but they are past retention"
+        )
     if dataset.name not in ledger.policy.datasets:
         warnings.append("it is not in the policy file, but its spend is live")
     elif waiting := in_force.unapplied(snapshot.state, ledger.policy, [dataset.name]):

@@ -19,7 +19,6 @@ from dp_gate.policy.models import TRAINING
 from dp_gate.reporting import card, totals
 from dp_gate.reporting.story import Attempt
 from dp_gate.reporting.view import View
-from dp_gate.retention.evidence import returned
 
 
 def carried(view: View, dataset_id: str) -> list[Window]:
@@ -69,7 +68,7 @@ def dataset_card(
             "mode": policy.mode,
             "retention_days": policy.retention_days,
             "expiry": "excluded" if "excluded" in kinds else "deleted",
-            "returned": returned(state),
+            "returned": state.returned(),
             "unit": totals.unit(policy, totals.total(live + retired, policy), state.latest_day),
             "total": total,
             "live": totals.total(live, policy),

@@ -19,7 +19,6 @@ from dp_gate.reporting.document import Table, Tone
 from dp_gate.reporting.render import markdown_text, render
 from dp_gate.reporting.story import Story
 from dp_gate.reporting.timeline import Block, Timeline, outlook, per_refresh, read_timeline
-from dp_gate.retention.evidence import returned
 
 _DIALOG = 440  # the width at which Dagster shows Markdown metadata
 _LAYOUTS = {"wide": (1086, 520), "narrow": (340, 340)}
@@ -105,7 +104,7 @@ def _read(gate: Gate, ledger: Snapshot, story: Story, state: DatasetState) -> _F
     elif in_force.unapplied(ledger.state, gate.policy, [name]):
         warnings.append(cautions.UNAPPLIED)
     segments = policy.segments.values if policy.segments else []
-    back = cautions.came_back(name, returned(state))
+    back = cautions.came_back(name, state.returned())
     troubles = standing.troubles(ledger.outbox.unresolved(), gate.policy, name)
     return _Found(
         timeline=read_timeline(ledger, story, state),
@@ -175,7 +174,7 @@ def _headroom(ahead: Forecast | None, *, blocked: bool) -> _Tile:
         until = "on schedule" if ahead.certain else f"through {ahead.through}"
         note = "but retrains are stopped" if blocked else "with no retries and punctual purges"
         return _Tile("Headroom", "Lasts", f"the budget blocks nothing {until}, {note}")
-    lifts = f"lifts on {ahead.lifts}" if ahead.lifts else "does not lift"
+    lifts = f"lifts on {ahead.lifts}" if ahead.lifts else f"has not lifted by {ahead.through}"
     verb = "would be" if ahead.observing else "is" if ahead.blocked_now else "will be"
     note = f"{ahead.model} {verb} blocked on {ahead.first_block}; the block {lifts}"
     return _Tile("Headroom", counted(ahead.headroom_days or 0, "day"), note)

@@ -109,13 +109,6 @@ def strays(state: DatasetState, dataset: Dataset) -> list[str]:
     return found
 
 
-def returned(state: DatasetState) -> dict[str, list[Window]]:
-    """The retired cohorts that a source holds again, by its last scan that could be read."""
-    scans = {source: seen.readable for source, seen in state.sources.items() if seen.readable}
-    found = {source: days.overlap(scan.present, state.retired) for source, scan in scans.items()}
-    return {source: cohorts for source, cohorts in found.items() if cohorts}
-
-
 def scanned_for(state: DatasetState, dataset: Dataset, day: date) -> bool:
     """Whether every source has a readable scan for ``day`` or later."""
     scans = (state.sources[s].readable if s in state.sources else None for s in dataset.sources)

@@ -71,7 +71,7 @@ def reset(ledger: Ledger, name: str, day: date, run_url: str | None) -> Expiry:
             retired=list(days.each(expired)),
             remaining=list(days.each(held)),
             holds=holds,
-            returned=evidence.returned(state),
+            returned=state.returned(),
             spend=state.reading(),
         )
         _alert(transaction, state, dataset, outcome, run_url)

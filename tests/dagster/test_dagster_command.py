@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.services import _require
+from tests.services import require
 
 pytestmark = pytest.mark.integration
 
@@ -103,7 +103,7 @@ def test_a_step_can_import_the_modules_beside_its_definitions(pipeline, shell):
 
 
 def test_dg_scaffolds_a_model_that_retrains_once_its_functions_are_filled_in(pipeline, shell):
-    _require(shutil.which("dg", path=Path(sys.executable).parent), "dg")
+    require(shutil.which("dg", path=Path(sys.executable).parent), "dg")
     gate, folder = pipeline.project.init(), pipeline.project.folder
     write(folder, DG_PROJECT)
     shell("dg scaffold defs dp_gate.dagster.component.GatedModels privacy --model ranker")
