@@ -194,10 +194,11 @@ def test_pagerduty_is_set_to_resolve_the_incident_that_it_opened(project, pipeli
 
 
 def test_a_segments_name_is_no_mention_or_markup(project, pipeline, hook):
-    segments = {"column": "tenant", "values": ["<!channel> *acme*"]}
+    name = "<!channel> *acme*"
+    segments = {"column": "tenant", "values": [name]}
     project.init(dataset={"segments": segments}, model={"per_segment": True})
     for _ in range(3):
-        pipeline.run(0, rows=project.rows(0, tenant="x"), segment=segments["values"][0])
+        pipeline.run(0, rows=project.rows(0, tenant=name), segment=name)
     assert pipeline.send().ok
     assert hook.titles == ["critical: ranker (‹!channel› ∗acme∗) is blocked on interactions"]
 
