@@ -94,7 +94,7 @@ def false_alarm_rate(bounds: int, canaries: int, delta: float, confidence: float
     rate is the least that leaves room for δ, which takes about canaries × δ / 5 of each bound's.
     """
     room = bounds * 2 * len(_SHARES) * canaries * delta / 5
-    return min(next((rate for rate in (0.001, 0.01) if rate >= room), 1), 1 - confidence)
+    return min(next((rate for rate in (0.001, 0.01) if rate >= room), 0.05), 1 - confidence)
 
 
 def exact_interval(hits: Any, trials: int, error: float) -> tuple[Floats, Floats]:

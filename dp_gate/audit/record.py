@@ -11,6 +11,8 @@ from dp_gate.ledger.entries import Entry, Note
 from dp_gate.ledger.transaction import Snapshot
 from dp_gate.sources.listing import shown
 
+_SAME_CLAIM = 0.9  # Leaves room for "auto" noise, which moves a little with the policy.
+
 
 def keep(gate: Gate, result: MembershipAudit, origin: dict[str, Any]) -> MembershipAudit:
     """Reports show the latest note of the topic "audit", so a weaker pass must not follow a failure
@@ -73,6 +75,13 @@ def _uncleared(snapshot: Snapshot, result: MembershipAudit) -> Failure | None:
     if entry is None or not entry.body.data["failed"]:
         return None
     data = entry.body.data
-    failure = Failure(entry=entry.seq, canaries=data["canaries"], releases=data["releases"])
+    failure = Failure(
+        entry=entry.seq, canaries=data["canaries"], releases=data["releases"], ran=data["ran"]
+    )
     as_large = result.canaries >= failure.canaries and result.releases >= failure.releases
-    return None if as_large and result.could_fail else failure
+    # Under more noise, or another clipping norm, the same fault may be too small to see.
+    as_telling = (
+        result.claimed_epsilon >= _SAME_CLAIM * float(data["claimed_epsilon"])
+        and result.max_grad_norm == data["max_grad_norm"]
+    )
+    return None if as_large and as_telling and result.could_fail else failure

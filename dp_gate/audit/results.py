@@ -74,11 +74,12 @@ class Attack(Edge):
 
 @dataclass(frozen=True, kw_only=True)
 class Failure:
-    """A failed audit: its ledger entry and its size."""
+    """A failed audit: its ledger entry, its size and its settings."""
 
     entry: int
     canaries: int
     releases: int
+    ran: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -183,7 +184,8 @@ class MembershipAudit(_Audit):
             text += (
                 f" The failed audit of entry {failure.entry} stands. To clear it, pass one that "
                 f"could fail, with at least {failure.canaries:,} canaries and "
-                f"{counted(failure.releases, 'release')}."
+                f"{counted(failure.releases, 'release')}, under the settings that failed: "
+                f"{failure.ran}."
             )
         return text
 

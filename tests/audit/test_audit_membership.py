@@ -116,6 +116,27 @@ def test_smaller_audit_does_not_clear_a_failure(
     assert [note["failed"] for note in notes(gate)] == [True]
 
 
+@pytest.mark.parametrize(
+    ("other", "share"), [({"noise_multiplier": 2000.0}, 1 / 20), ({"max_grad_norm": 0.05}, 1)]
+)
+def test_pass_under_settings_that_could_hide_the_fault_does_not_clear_a_failure(
+    small, run, too_little_noise, incidents, other, share
+):
+    too_little_noise()
+    assert run(small.init()).failed
+    too_little_noise(share)
+    gate = small.edit(model=other).gate
+    result = run(gate)
+    assert not result.failed
+    assert "under the settings that failed: DP-SGD (q 0.5, σ 5, 8 steps)" in result.summary
+    assert len(incidents(gate)) == 1
+
+
+def test_narrow_intervals_do_not_make_a_page_likelier(small, run):
+    result = run(small.init(dataset={"budget": {"delta": 1e-5}}), confidence=0.5)
+    assert result.epsilon_confidence == 0.95
+
+
 def test_trainer_that_clips_rows_where_it_should_clip_units_is_caught(small, run, monkeypatch):
     gate = small.init(dataset=BY_USER)
     assert not run(gate).failed
