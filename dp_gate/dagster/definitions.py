@@ -46,7 +46,7 @@ def gate_definitions(
     """
     gate = gate or GateResource()
     policy = gate.read_policy()
-    by_name = _by_name(models)
+    by_name = _by_name(policy, models)
     calendars = {n: Calendar.of_model(policy, n, a.partitions_def) for n, a in by_name.items()}
     daily = _daily_partitions(policy, calendars, datasets or {})
     upstream = _upstream(policy, list(daily), sources or {})
@@ -105,7 +105,9 @@ def gate_definitions(
     )
 
 
-def _by_name(models: Sequence[dg.AssetsDefinition]) -> dict[str, dg.AssetsDefinition]:
+def _by_name(
+    policy: Policy, models: Sequence[dg.AssetsDefinition]
+) -> dict[str, dg.AssetsDefinition]:
     found = {}
     for asset in models:
         specs = list(asset.specs) if isinstance(asset, dg.AssetsDefinition) else []
@@ -114,6 +116,12 @@ def _by_name(models: Sequence[dg.AssetsDefinition]) -> dict[str, dg.AssetsDefini
             raise InputError("models takes only assets made by @gated_model; put others in sources")
         if name in found:
             raise InputError(f"two assets retrain {name}; declare a model in the policy for each")
+        # A step opens the code location's resource, and so would be charged to the other ledger.
+        if (own := specs[0].metadata[names.POLICY]) != str(policy.path.resolve()):
+            raise InputError(
+                f"{name} is gated by {own}, and gate_definitions by {policy.path}. "
+                "Give both the same gate=."
+            )
         found[name] = asset
     return found
 

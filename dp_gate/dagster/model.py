@@ -81,7 +81,8 @@ def gated_model(
         own = dict(options)
         key = _take_key(own, train.__name__) or names.key(settings.datasets[0], model)
         own.setdefault("group_name", names.identifier(settings.datasets[0], "privacy"))
-        own["metadata"] = {**(own.get("metadata") or {}), names.MODEL: model}
+        marks = {names.MODEL: model, names.POLICY: str(policy.path.resolve())}
+        own["metadata"] = {**(own.get("metadata") or {}), **marks}
         check = dg.AssetCheckSpec(
             names.CHECK,
             asset=key,

@@ -11,6 +11,7 @@ CHECK = "privacy_budget"
 HEAD = "ledger_head"
 MODEL = "dp_gate/model"
 DATASET = "dp_gate/dataset"
+POLICY = "dp_gate/policy"
 
 
 def key(dataset: str, *path: str) -> dg.AssetKey:

@@ -290,3 +290,9 @@ def test_a_wrong_definition_fails_when_the_code_location_loads(pipeline, options
 def test_a_source_that_the_policy_lacks_is_named(pipeline):
     with pytest.raises(InputError, match=r"'evnts'.* interactions/events"):
         pipeline.definitions(sources={"evnts": "raw"})
+
+
+def test_a_model_is_not_charged_to_the_ledger_of_another_policy(pipeline, project_in, monkeypatch):
+    monkeypatch.chdir(project_in(pipeline.project.folder.with_name("staging")).folder)
+    with pytest.raises(InputError, match="Give both the same gate"):
+        gate_definitions([pipeline.model()])
