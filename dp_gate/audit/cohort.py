@@ -72,6 +72,13 @@ def audit_cohort(
     setup = Setup.of(policy, model)
     name = default_column(setup.dataset, tenant_column)
     own, others = _split(frame, name, tenant)
+    if setup.segment is not None:
+        own, others = _of_one_segment(setup, own, others)
+        if others.empty and change is None:
+            raise InputError(
+                f"{model} is trained on one {name} at a time, so it is no secret that the {name} "
+                "is in the training set. Give --change, to test a fact about it."
+            )
     (own, own_probes), (others, other_probes) = _hold_out(own, random), _hold_out(others, random)
 
     with importing_from(policy):
@@ -140,6 +147,18 @@ def _split(frame: pd.DataFrame, name: str, tenant: str | None) -> tuple[pd.DataF
             f"but {own.sum():,} of the {len(own):,} rows have that {name}"
         )
     return frame[own], frame[~own]
+
+
+def _of_one_segment(
+    setup: Setup, own: pd.DataFrame, others: pd.DataFrame
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """A per-segment model never sees the other segments' rows, which would dilute the tenant's."""
+    assert setup.dataset.segments is not None
+    name = setup.dataset.segments.column
+    segment = column(own, name).mode().iloc[:1]
+    if segment.empty:
+        raise InputError(f"{setup.model} is a per_segment model, but the tenant has no {name}")
+    return own[column(own, name).isin(segment)], others[column(others, name).isin(segment)]
 
 
 def _hold_out(rows: pd.DataFrame, random: np.random.Generator) -> tuple[pd.DataFrame, pd.DataFrame]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dp_gate.audit.rows import Indices, column, dataset_of, numbered
+from dp_gate.audit.rows import Indices, column, dataset_of, numbered, read_parquet
 from dp_gate.audit.rows import tenant_column as default_column
 from dp_gate.errors import InputError
 from dp_gate.gate.cut import without_forbidden
@@ -73,22 +73,28 @@ def find_proxies(
         if not files:
             raise InputError(f"no source of {model} is files; give --rows FILE")
         rows = policy.locate(files[0])
-    frame = rows if isinstance(rows, pd.DataFrame) else read_table(os.fspath(rows))
+    frame = rows if isinstance(rows, pd.DataFrame) else _read(os.fspath(rows))
     named = column(frame, name)
     known = np.flatnonzero((named.notna() & (named.astype(str) != "")).to_numpy(bool))
-    frame = frame.iloc[np.random.default_rng(0).permutation(known)[:_MOST_ROWS]]
-    tenants = _ranks(column(frame, name))
+    whole = frame.iloc[np.random.default_rng(0).permutation(known)]
+    frame = whole.iloc[:_MOST_ROWS]
+    tenants = _codes(column(whole, name))
     if len(frame) < 2 * _FEWEST_ROWS or not tenants.any():
         raise InputError(f"the check needs {2 * _FEWEST_ROWS} rows or more, of two {name}s or more")
     usable = without_forbidden(dataset, frame).drop(columns=[named.name], errors="ignore")
     ranks = {str(label): _ranks(usable[label]) for label in usable.columns}
 
     def best(columns: tuple[str, ...], keys: list[Indices]) -> Proxy:
-        explained, singled_out = np.max([_guess(key, tenants) for key in keys], axis=0).tolist()
-        return Proxy(columns=columns, explained=explained, singled_out=singled_out)
+        guessed = [_guess(key, tenants[: len(key)]) for key in keys]
+        explained, singled_out = np.max(guessed, axis=0).tolist()
+        return Proxy(columns=columns, explained=explained, singled_out=min(singled_out, 1.0))
 
+    # Values on all rows: in a sample of a large table, a user's id would seldom come twice.
     # Ranges as well as values: an amount or a serial number tells by its size, and never repeats.
-    found = [best((c,), [r, _ranges(r, 16), _ranges(r, 256)]) for c, r in ranks.items()]
+    found = [
+        best((c,), [_codes(whole[label]), _ranges(r, 16), _ranges(r, 256)])
+        for label, (c, r) in zip(usable.columns, ranks.items(), strict=True)
+    ]
     found.sort(key=_strength, reverse=True)
     innocent = [proxy.columns[0] for proxy in found if not proxy.stands_in][:_MOST_PAIRED]
     coarse = {c: [_ranges(ranks[c], count) for count in (16, 256)] for c in innocent}
@@ -97,6 +103,16 @@ def find_proxies(
         if (pair := best((first, second), keys)).stands_in:
             found.append(pair)
     return Proxies(tenant_column=name, found=sorted(found, key=_strength, reverse=True))
+
+
+def _read(path: str) -> pd.DataFrame:
+    stored = read_parquet(path)
+    return read_table(path) if stored is None else stored
+
+
+def _codes(values: "pd.Series[Any]") -> Indices:
+    hashable = values.astype(str) if values.dtype == object else values  # It may hold lists.
+    return pd.factorize(hashable, use_na_sentinel=False)[0].astype(np.int64)
 
 
 def _strength(proxy: Proxy) -> tuple[bool, float, float]:

@@ -163,9 +163,15 @@ def _read(policy: Policy, dataset: Dataset, rows: Rows) -> object:
         with importing_from(policy):
             return call("the function that gives the rows", function_of(rows))
     path = os.fspath(rows)
+    stored = read_parquet(path)
+    return _typed(read_table(path), dataset) if stored is None else stored
+
+
+def read_parquet(path: str) -> pd.DataFrame | None:
+    """The rows with their own types, lists included. None unless every file is Parquet."""
     files = list_files(path, Path())
     if not files or any(not re.search(r"\.(parquet|parq|pq)$", file.path) for file in files):
-        return _typed(read_table(path), dataset)
+        return None
     parts = []
     for file in files:
         try:

@@ -116,3 +116,28 @@ def test_proxy_check_needs_to_know_the_tenant(project):
     result = project.cli("audit", "ranker", "--test", "proxies")
     assert result.code == 2
     assert "--tenant-column" in result.err
+
+
+def test_id_with_few_rows_each_stands_in_although_the_table_is_large(project):
+    random = np.random.default_rng(0)
+    user = random.integers(300_000, size=900_000)
+    rows = pd.DataFrame({"tenant": user % 20, "user": random.permutation(300_000)[user]})
+    found = find_proxies(project.gate.policy, "ranker", rows=rows, tenant_column="tenant")
+    assert found.stand_ins == [("user",)]
+
+
+def test_proxy_check_reads_a_source_with_lists_and_shows_no_correlation_above_1(project, tenants):
+    policy = project.init(dataset={"forbidden_features": ["tenant"]}).policy
+    project.store(tenants.assign(tags=[[region, 9] for region in tenants["region"]]))
+    found = find_proxies(policy, "ranker")
+    assert ("tags",) in found.stand_ins
+    assert max(proxy.singled_out for proxy in found.found) <= 1
+
+
+def test_shadows_of_a_per_segment_model_train_on_the_tenants_segment_alone(small, run):
+    segments = {"column": "tenant", "values": ["acme", "bolt", "cora"]}
+    gate = small.init(dataset={"segments": segments}, model={"per_segment": True, "steps": 2})
+    result = run(gate, change=everyone_churns)
+    assert result.units == result.tenant_units == 270
+    with pytest.raises(InputError, match="Give --change"):
+        run(gate)
