@@ -1,24 +1,72 @@
 """The audits that bear on a report. One that came after a past release bears on it too."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
 
+from dp_gate.accounting.mechanisms import to_stored
 from dp_gate.ledger.entries import Entry, Note
+from dp_gate.ledger.state import DatasetState
+from dp_gate.policy import Model, schedule
 from dp_gate.policy.models import TRAINING
 from dp_gate.reporting.card import Attack, Audit, OtherAudit, Refutation, Subject
 
 Notes = list[Entry[Note]]
 
 
-def latest(notes: Notes, model: str, subject: Subject | None) -> Audit | None:
+@dataclass(frozen=True, kw_only=True)
+class Reported:
+    """The training that a report is about: its release's or, before any, the policy's."""
+
+    mechanism: Mapping[str, Any] | None
+    max_grad_norm: float | None
+    datasets: Collection[str]
+    """They fix the privacy unit."""
+    scheduled_releases: int | None
+
+    @classmethod
+    def of(
+        cls, subject: Subject | None, settings: Model | None, states: list[DatasetState]
+    ) -> "Reported":
+        scheduled = None
+        if settings is not None:
+            scheduled = schedule.scheduled_releases(states[0].policy, settings)
+        if subject is not None:
+            return cls(
+                mechanism=subject.mechanisms.get(TRAINING),
+                max_grad_norm=subject.max_grad_norm,
+                datasets=subject.cohorts,
+                scheduled_releases=scheduled,
+            )
+        assert settings is not None
+        # With no release, "auto" has no noise of its own yet, so any will do.
+        one, other = (to_stored(settings.mechanisms(auto)[TRAINING]) for auto in (1.0, 2.0))
+        return cls(
+            mechanism=dict(one.items() & other.items()),
+            max_grad_norm=settings.max_grad_norm,
+            datasets=settings.datasets,
+            scheduled_releases=scheduled,
+        )
+
+    def matches(self, note: Entry[Note]) -> bool:
+        data = note.body.data
+        return (
+            self.mechanism is not None
+            and self.mechanism.items() <= data["mechanism"].items()
+            and self.max_grad_norm == data["max_grad_norm"]
+            and set(self.datasets) == set(data["datasets"])
+        )
+
+
+def latest(notes: Notes, model: str, reported: Reported) -> Audit | None:
     own = _of(notes, "audit", model)
     if not own:
         return None
-    alike = own
-    if subject is not None:
-        alike = [n for n in own if n.body.data["mechanism"] == subject.mechanisms.get(TRAINING)]
+    alike = list(filter(reported.matches, own))
     note = (alike or own)[-1]
     attacks = [{key: a[key] for key in Attack.model_fields} for a in note.body.data["attacks"]]
     data = note.body.data | {"at": note.at, "attacks": attacks, "other_settings": not alike}
+    data["scheduled_releases"] = reported.scheduled_releases or data["scheduled_releases"]
     return Audit.model_validate({key: data[key] for key in Audit.model_fields})
 
 
@@ -43,12 +91,26 @@ def refutations(notes: Notes, models: Collection[str]) -> list[Refutation]:
     return found
 
 
-def others(notes: Notes, model: str) -> list[OtherAudit]:
-    return [
-        OtherAudit(topic=topic, at=note.at, summary=note.body.data["summary"])
-        for topic in ("cohort_audit", "group_audit")
-        for note in _of(notes, topic, model)[-1:]
-    ]
+def others(notes: Notes, model: str, reported: Reported) -> list[OtherAudit]:
+    """The latest for each fact and group. A test that finds no leak hides none that found one."""
+    found = []
+    for topic in ("cohort_audit", "group_audit"):
+        own, about = _of(notes, topic, model), "fact" if topic == "cohort_audit" else "group"
+        for question in dict.fromkeys(note.body.data[about] for note in own):
+            asked = [note for note in own if note.body.data[about] == question]
+            alike = list(filter(reported.matches, asked))
+            leaking = [note for note in alike or asked if note.body.data.get("leaks")]
+            note = (leaking or alike or asked)[-1]
+            found.append(
+                OtherAudit(
+                    topic=topic,
+                    at=note.at,
+                    ran=note.body.data["ran"],
+                    other_settings=not alike,
+                    summary=note.body.data["summary"],
+                )
+            )
+    return found
 
 
 def _of(notes: Notes, topic: str, model: str) -> Notes:

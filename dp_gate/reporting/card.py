@@ -289,10 +289,12 @@ class Refutation(Facts):
 
 
 class OtherAudit(Facts):
-    """The latest test of a tenant-wide property, or of a group of records."""
+    """A test of one tenant-wide property, or of one kind of group of records."""
 
     topic: Literal["cohort_audit", "group_audit"]
     at: datetime
+    ran: str
+    other_settings: bool
     summary: str
 
 

@@ -50,6 +50,7 @@ def gather(
     ]
     subject, method = _subject(view), _method(datasets)
     segment = subject.segment if subject and view.past else segment
+    reported = audits.Reported.of(subject, settings, states)
     charged = (own.model for dataset in datasets for own in dataset.attempts if own.charged)
     facts = card.Card(
         model=model,
@@ -80,9 +81,9 @@ def gather(
         ],
         withdrawn=list(_withdrawn(view, model, segment)),
         exposure=_exposure(settings),
-        audit=audits.latest(view.notes, model, subject),
+        audit=audits.latest(view.notes, model, reported),
         refutations=audits.refutations(view.notes, {model, *charged}),
-        other_audits=audits.others(view.notes, model),
+        other_audits=audits.others(view.notes, model, reported),
         planned_trials=settings.trials if settings else 0,
         limits=cautions.limits(datasets),
         method=method,

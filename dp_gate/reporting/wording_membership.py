@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dp_gate.accounting.composition import VALIDITY
 from dp_gate.figures import counted, delta_text, percent, round_down, round_up
 from dp_gate.reporting import phrases
-from dp_gate.reporting.card import Attack, Audit, Card, DatasetCard
+from dp_gate.reporting.card import Attack, Audit, Card, DatasetCard, OtherAudit
 from dp_gate.reporting.document import Block, Bullets, Paragraph, Table, Terms
 
 _OUTPUTS = {
@@ -58,7 +58,7 @@ def controls(_: Card, dataset: DatasetCard) -> Iterator[Block]:
 def attacks(card: Card) -> Iterator[Block]:
     if audit := card.audit:
         yield Paragraph(
-            f"Audited {phrases.moment(audit.at)}: {audit.ran}. Each interval holds at "
+            f"Audited {_run(audit)}. Each interval holds at "
             f"{audit.confidence * 100:g}% confidence, and the bounds on ε together at "
             f"{audit.epsilon_confidence * 100:g}%. Each claim is the tight ε, at δ "
             f"{delta_text(audit.delta)}, of only the releases that its adversary saw, and is not "
@@ -70,7 +70,12 @@ def attacks(card: Card) -> Iterator[Block]:
         yield Table(head, [_row(audit, attack) for attack in audit.attacks])
     for other in card.other_audits:
         about = "A tenant-wide property" if other.topic == "cohort_audit" else "A group of records"
-        yield Paragraph(f"{about}, audited {phrases.moment(other.at)}: {other.summary}")
+        yield Paragraph(f"{about}, audited {_run(other)}. {other.summary}")
+
+
+def _run(audit: Audit | OtherAudit) -> str:
+    other = ", with other settings or another dataset than this model's" * audit.other_settings
+    return f"{phrases.moment(audit.at)}{other}: {audit.ran}"
 
 
 def _row(audit: Audit, attack: Attack) -> list[str]:
@@ -116,10 +121,15 @@ def _measured(card: Card) -> str:
     audit = card.audit
     if audit is None:
         return "not measured; dp-gate audit measures it"
+    if card.release and card.release.rows != "handed_out":
+        return (
+            "not measured for this release: it was trained outside the gate, and the audit below "
+            "ran the gate's own trainer"
+        )
     if audit.other_settings:
         return (
-            "not measured for this release: the audit below ran with other settings. Run dp-gate "
-            "audit again"
+            "not measured for this release: the audit below ran with other settings or for "
+            "another dataset. Run dp-gate audit again"
         )
     telling = [attack for attack in audit.attacks if _telling(audit, attack)]
     if not telling:
@@ -135,8 +145,8 @@ def _measured(card: Card) -> str:
         for a in [*own, best]
     )
     text = (
-        f"on public or synthetic rows, at {audit.confidence * 100:g}% confidence: {edges}. No "
-        "attack that was tried did better"
+        f"on {audit.at:%Y-%m-%d}, on public or synthetic rows, at {audit.confidence * 100:g}% "
+        f"confidence: {edges}. No attack that was tried did better"
     )
     if audit.scheduled_releases > (watched := max(attack.releases for attack in audit.attacks)):
         text += (

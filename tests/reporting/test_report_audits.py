@@ -3,6 +3,7 @@
 import json
 
 import jsonschema
+import pytest
 
 from dp_gate.accounting.mechanisms import DpSgd, to_stored
 from dp_gate.ledger.entries import Note
@@ -23,6 +24,8 @@ def audit(history, *, informative=True, lower=0.4, noise=2.0, topic="audit", **m
     data = {
         "model": "ranker",
         "mechanism": to_stored(DpSgd(sample_rate=1.0, noise_multiplier=noise, steps=1)),
+        "max_grad_norm": 1.0,
+        "datasets": ["interactions"],
         "ran": "Some settings",
         "informative": informative,
         "failed": failed,
@@ -83,3 +86,41 @@ def test_audit_of_other_settings_is_not_the_measured_edge(history):
     audit(history, noise=1.5, summary="The later one.")
     assert report(history.gate, "ranker").card.audit.summary == "The later one."
     assert report(history.gate, "ranker", release=release).card.audit.summary == "A summary."
+
+
+@pytest.mark.parametrize("released", [True, False])
+@pytest.mark.parametrize("other", [{"noise": 9.0}, {"max_grad_norm": 5.0}, {"datasets": ["users"]}])
+def test_audit_of_another_norm_or_dataset_gives_no_edge_before_or_after_a_release(
+    history, other, released
+):
+    history.begin()
+    if released:
+        history.retrain(0)
+    audit(history, **other)
+    assert "edge:** not measured for this release" in report(history.gate, "ranker").markdown()
+    audit(history)
+    assert "for an adversary who sees the weights" in report(history.gate, "ranker").markdown()
+
+
+def test_audit_of_the_gates_trainer_gives_no_edge_for_an_outside_one(history):
+    history.begin().gate.spend("ranker", day=history.project.day(0))
+    audit(history)
+    assert "it was trained outside the gate" in report(history.gate, "ranker").markdown()
+
+
+def test_releases_that_no_attack_watched_are_those_of_todays_schedule(history):
+    history.begin().retrain(0)
+    audit(history, scheduled_releases=1)
+    assert "puts a unit in 3 releases" in report(history.gate, "ranker").markdown()
+
+
+def test_tenants_leak_is_not_hidden_by_later_tests_and_is_marked_once_stale(history):
+    history.begin().retrain(0)
+    for fact, leaks in (("churn", True), ("churn", False), ("presence", False)):
+        audit(history, topic="cohort_audit", fact=fact, leaks=leaks, summary=f"{fact} {leaks}.")
+    made = report(history.gate, "ranker")
+    assert [other.summary for other in made.card.other_audits] == ["churn True.", "presence False."]
+    assert "with other settings" not in made.markdown()
+    history.project.edit(model={"noise_multiplier": 1.5})
+    history.retrain(1)
+    assert report(history.gate, "ranker").markdown().count("with other settings") == 2
