@@ -18,19 +18,22 @@ def keep(gate: Gate, result: MembershipAudit, origin: dict[str, Any]) -> Members
     """Reports show the latest note of the topic "audit", so a weaker pass must not follow a failure
     there: it would hide it.
     """
-    about = {"datasets": gate.policy.models[result.model].datasets, "model": result.model} | origin
-    incident, topic = f"audit_failed/{result.model}", "audit"
+    settings, names = gate.policy.models[result.model], _names(gate, result.model)
+    about = {"datasets": settings.datasets, "model": result.model} | origin
+    topic = "audit"
     with gate.ledger.write(audit=False) as transaction:
         if result.group is not None:
             topic = "group_audit"
-        elif not result.failed and (failure := _uncleared(transaction, result)):
+        elif not result.failed and (failure := _uncleared(transaction, result, names)):
             topic, result = "inconclusive_audit", replace(result, standing_failure=failure)
-        entry = transaction.append(Note(topic=topic, data=result.to_json() | about))
+        data = result.to_json() | about | {"former_names": names[1:]}
+        entry = transaction.append(Note(topic=topic, data=data))
         if result.failed:
             details = about | {"message": result.summary, "entry": entry.seq}
-            transaction.outbox.fire(incident, "audit_failed", details)
+            transaction.outbox.fire(f"audit_failed/{result.model}", "audit_failed", details)
         elif topic == "audit":
-            transaction.outbox.resolve(incident)
+            for name in names:
+                transaction.outbox.resolve(f"audit_failed/{name}")
     return result
 
 
@@ -50,7 +53,7 @@ def command(result: MembershipAudit, recipe: object, rows: object) -> str:
 
 def last_command(gate: Gate, model: str) -> str | None:
     with gate.ledger.read() as snapshot:
-        entry = _latest(snapshot, model)
+        entry = _latest(snapshot, [model])
     return entry.body.data["command"] if entry else None
 
 
@@ -64,14 +67,20 @@ def _name(function: object) -> str | None:
     return None if module == "__main__" or "<" in name else f"{module}:{name}"
 
 
-def _latest(snapshot: Snapshot, model: str) -> Entry[Note] | None:
+def _names(gate: Gate, model: str) -> list[str]:
+    """A failure follows a renamed model, which can no longer be audited under its old name."""
+    old = gate.policy.models[model].renamed_from
+    return [model] if old is None or old in gate.policy.models else [model, old]
+
+
+def _latest(snapshot: Snapshot, names: list[str]) -> Entry[Note] | None:
     audits = (entry for entry in snapshot.entries(Note) if entry.body.topic == "audit")
-    own = [entry for entry in audits if entry.body.data["model"] == model]
+    own = [entry for entry in audits if entry.body.data["model"] in names]
     return own[-1] if own else None
 
 
-def _uncleared(snapshot: Snapshot, result: MembershipAudit) -> Failure | None:
-    entry = _latest(snapshot, result.model)
+def _uncleared(snapshot: Snapshot, result: MembershipAudit, names: list[str]) -> Failure | None:
+    entry = _latest(snapshot, names)
     if entry is None or not entry.body.data["failed"]:
         return None
     data = entry.body.data

@@ -76,7 +76,13 @@ def refutations(notes: Notes, models: Collection[str]) -> list[Refutation]:
     for model in sorted(models):
         own = _of(notes, "audit", model)
         # A pass that is too weak to clear a failure is kept under another topic.
-        passed = [note.seq for note in own if not note.body.data["failed"]]
+        passed = [
+            note.seq
+            for note in notes
+            if note.body.topic == "audit"
+            and not note.body.data["failed"]
+            and model in (note.body.data["model"], *note.body.data.get("former_names", ()))
+        ]
         found += [
             Refutation(
                 entry=note.seq,

@@ -28,7 +28,7 @@ BY_USER = {
 def run(rows, recipe):
     usual = {"recipe": recipe, "rows": rows, "rows_are": "synthetic", "canaries": 400, "seed": 0}
     return lambda gate, **changes: audit_membership(
-        gate, "ranker", **usual | {"releases": 1} | changes
+        gate, **usual | {"model": "ranker", "releases": 1} | changes
     )
 
 
@@ -130,6 +130,22 @@ def test_pass_under_settings_that_could_hide_the_fault_does_not_clear_a_failure(
     assert not result.failed
     assert "under the settings that failed: DP-SGD (q 0.5, σ 5, 8 steps)" in result.summary
     assert len(incidents(gate)) == 1
+
+
+def test_failure_follows_a_renamed_model_until_it_passes(small, run, too_little_noise, incidents):
+    gate = small.init()
+    gate.spend("ranker", day=small.day(0))
+    too_little_noise()
+    assert run(gate).failed
+    too_little_noise(1)
+    old = small.settings["models"].pop("ranker")
+    gate = small.edit(models={"sorter": old | {"renamed_from": "ranker"}}).gate
+    assert small.cli("apply").code == 0
+    assert run(gate, model="sorter", canaries=200).standing_failure
+    assert "Contradicted by an audit" in small.cli("report", "sorter").out
+    run(gate, model="sorter")
+    assert incidents(gate) == []
+    assert "A later one passed" in small.cli("report", "sorter").out
 
 
 def test_narrow_intervals_do_not_make_a_page_likelier(small, run):
