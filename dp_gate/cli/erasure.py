@@ -40,10 +40,9 @@ def erase(
     before = f"; {done.already_erased:,} had been erased before" if done.already_erased else ""
     say(f"Erased {counted(done.erased, of[:-1])} from every later training set{before}.")
     if done.never_seen:
-        hint = " If they are ids of units, run this again with --units."
         say(
             f"No release or scan has seen {done.never_seen:,} of the ids; check that they are "
-            f"right.{hint if gate.policy.dataset(dataset).unit else ''}"
+            f"right.{_hint(gate, dataset, of)}"
         )
     return say("They stay in the sources until you delete them, and in models already released.")
 
@@ -62,7 +61,13 @@ def trace(
     if json:
         return emit({of: traces})
     periodic = gate.policy.dataset(dataset).renewal == "period"
-    return say("\n\n".join("\n".join(_lines(found, of[:-1], periodic)) for found in traces))
+    say("\n\n".join("\n".join(_lines(found, of[:-1], periodic)) for found in traces))
+    if strangers := sum(not found.recognized for found in traces):
+        say(
+            f"\nNeither the ledger nor a source shows {strangers:,} of the ids. A wrong id reads "
+            f"as gone, so check that they are right.{_hint(gate, dataset, of)}"
+        )
+    return None
 
 
 def _read(gate: "Gate", dataset: str, file: str, of: "Of") -> "pd.DataFrame":
@@ -74,9 +79,15 @@ def _read(gate: "Gate", dataset: str, file: str, of: "Of") -> "pd.DataFrame":
     return read_ids(file, columns)
 
 
+def _hint(gate: "Gate", dataset: str, of: "Of") -> str:
+    mistakable = of == "records" and gate.policy.dataset(dataset).unit
+    return " If they are ids of units, run this again with --units." if mistakable else ""
+
+
 def _lines(found: "Trace", noun: str, periodic: bool) -> Iterator[str]:
     facts = [f"cohort {found.cohort}" if found.cohort else "no cohort is recorded for it"]
     facts += ["retired"] * found.retired + ["erased"] * found.erased
+    facts += ["the id is not recognized"] * (not found.recognized)
     yield f"{noun} {found.number} of the list: {', '.join(facts)}"
     yield f"  spend per {found.spend_per}{'' if found.cohort else ', at most'}: {found.spend}"
     if periodic:

@@ -49,6 +49,8 @@ class Trace:
     cohort: date | None
     retired: bool
     erased: bool
+    recognized: bool
+    """Whether the ledger has a cohort for the id, or a source holds it. A wrong id has neither."""
     spend: Reading
     spend_per: str
     """What ``spend`` is for. Where that is one period, a unit's total grows with each."""
@@ -128,6 +130,7 @@ def trace(ledger: Ledger, name: str, ids: IdList, of: Of) -> list[Trace]:
                 cohort=cohort,
                 retired=cohort is not None and days.holds(dataset.retired, cohort),
                 erased=erasure != UNKNOWN,
+                recognized=cohort is not None or "present" in where.values(),
                 spend=Reading.of(own, policy.budget.epsilon, policy.budget.delta),
                 spend_per=policy.unit_text,
                 sources=where,

@@ -98,6 +98,22 @@ def test_trace_tells_gone_from_the_sources_from_gone_from_the_model(project):
     assert project.status().epsilon == before
 
 
+def test_trace_warns_of_an_id_that_nothing_shows(project):
+    unit = {"columns": ["user"], "renewal": "rotation", "max_rows": 5, "units_per_window": 9}
+    project.init(dataset={"unit": unit})
+    project.store(project.rows(1, user=[7, 8, 7]))
+    retrain(project, 0, project.rows(0, user=[7, 8, 7]))
+    assert [trace(project, id_)["recognized"] for id_ in ("e0-0", "e1-0", "7")] == [
+        True,
+        True,
+        False,
+    ]
+    mistaken = " ".join(with_ids(project, "trace", "7").out.split())
+    assert "A wrong id reads as gone" in mistaken
+    assert "again with --units" in mistaken
+    assert "wrong id" not in with_ids(project, "trace", "7", "--units").out
+
+
 def test_source_that_cannot_be_read_is_not_called_gone(project):
     project.init()
     found = trace(project, "e0-0")
