@@ -242,7 +242,8 @@ def _audit_failed(details: Details) -> Story:
         headline=f"an audit of {details['model']} found more leakage than its ε allows",
         cause=plain(details["message"]),
         serving="Possibly: models trained this way may be less private than their reports say.",
-        clears="Once an audit that is at least as large passes, or by dp-gate alerts close.",
+        clears="Once an audit at least as large passes under the settings that failed, or by "
+        "dp-gate alerts close.",
         fixes=[
             "pause its retrains",
             f"dp-gate audit {details['model']}",
