@@ -123,6 +123,12 @@ class DpGateHook(BaseHook):
 
 
 def _with_connection(policy: Policy, connection: Connection) -> Policy:
+    """A connection that cannot be followed must not leave the policy's ledger to be charged."""
+    if connection.conn_type not in (None, "dp_gate", "postgres", "generic"):
+        raise InputError(
+            f"the connection {connection.conn_id} is of the type {connection.conn_type}; "
+            "name one of the type dp_gate"
+        )
     options = dict(connection.extra_dejson)
     settings: dict[str, str | FromEnv] = {}
     if key := options.pop("secret_key", None):
@@ -133,8 +139,15 @@ def _with_connection(policy: Policy, connection: Connection) -> Policy:
     if host := connection.host:
         login = quote(connection.login or "", safe="")
         login += f":{quote(connection.password, safe='')}" if connection.password else ""
-        server = f"[{host}]" if host.count(":") > 1 and "/" not in host else quote(host, safe="")
+        if host.startswith("/"):  # a socket's folder, which SQLAlchemy takes only in the query
+            options["host"], host = host, ""
+        server = f"[{host}]" if host.count(":") > 1 else quote(host, safe="")
         server += f":{connection.port}" if connection.port else ""
         query = f"?{urlencode(options)}" if options else ""
         settings["url"] = f"postgresql://{login}@{server}/{connection.schema or ''}{query}"
+    elif any([connection.login, connection.password, connection.schema, *options.values()]):
+        raise InputError(
+            f"the connection {connection.conn_id} has no host. Give it the ledger's, or keep only "
+            "its secret_key to use the policy's ledger.url"
+        )
     return policy.model_copy(update={"ledger": policy.ledger.model_copy(update=settings)})
