@@ -1,5 +1,6 @@
 """``@task.gated_model``: the TaskFlow form of :class:`GatedModelOperator`."""
 
+import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -22,8 +23,10 @@ class _GatedModelTask(DecoratedOperator, GatedModelOperator):
         **kwargs: Any,
     ) -> None:
         # A function's own `segment` argument names the segment, so that expand() can map over it.
-        if "segment" in op_kwargs:
-            kwargs["segment"] = op_kwargs["segment"]
+        names = list(inspect.signature(python_callable).parameters)[1:]
+        given = dict(zip(names, op_args, strict=False)) | dict(op_kwargs)
+        if "segment" in given:
+            kwargs["segment"] = given["segment"]
         own = {"python_callable": python_callable, "op_args": op_args, "op_kwargs": op_kwargs}
         super().__init__(
             kwargs_to_upstream=own,

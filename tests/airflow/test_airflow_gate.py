@@ -184,6 +184,37 @@ def test_a_mapped_task_retrains_each_segment_on_its_own_rows(pipeline, project):
     assert sorted(event["segment"] for event in events) == ["a", "b"]
 
 
+def test_a_segment_may_be_given_by_position(pipeline, project):
+    segments = {"column": "tenant", "values": ["a", "b"]}
+    project.init(dataset={"segments": segments}, model={"per_segment": True})
+    project.store(project.rows(0, 1, per_day=2, tenant=["a", "b"] * 2))
+    with pipeline.dag() as dag:
+
+        @task.gated_model(model="ranker", rows=pipeline.load)
+        def ranker(grant, segment):
+            return pipeline.train(grant)
+
+        ranker("b")
+
+    assert pipeline.run(dag, 1)["ranker"].state == "success"
+    assert list(pipeline.trained[0]["event_id"]) == ["e0-1", "e1-1"]
+
+
+def test_a_loader_that_fails_is_retried_and_costs_nothing(pipeline, project):
+    project.init()
+
+    def load(window, ti):
+        if ti.try_number == 1:
+            raise ConnectionError
+        return pipeline.load(window)
+
+    with pipeline.dag(retries=1) as dag:
+        pipeline.model(rows=load)
+
+    assert pipeline.run(dag, 1)["ranker"].try_number == 2
+    assert pipeline.decisions() == ["admitted"]
+
+
 def test_a_run_without_a_logical_date_is_for_the_day_before_it_was_due(pipeline, project):
     project.init()
     with pipeline.dag(schedule=None) as dag:
