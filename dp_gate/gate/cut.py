@@ -18,7 +18,7 @@ from dp_gate.policy.datasets import segment_label
 from dp_gate.records import membership
 from dp_gate.records.membership import UNKNOWN, Group, Ids, Labels, Mask, within
 from dp_gate.records.pseudonyms import Pseudonyms, pseudonyms
-from dp_gate.retention.sighting import Placement, Sighting, holds, place, remember, sight
+from dp_gate.retention.sighting import Placement, Sighting, holds, place, remember, repeated, sight
 from dp_gate.sources import match_columns
 
 
@@ -113,7 +113,7 @@ def cut(ledger: Snapshot, dataset: Dataset, bill: Bill, rows: Offered) -> Cut:
         sieve.drop(aside, "unit_rotated_out", within(known, state.retired) & ~rows.units.missing)
     sieve.drop(bad, "missing_id", seen.no_id)
     sieve.drop(bad, "missing_time", seen.dates == UNKNOWN)
-    sieve.drop(bad, "repeated_id", membership.repeated(seen.ids))
+    sieve.drop(bad, "repeated_id", repeated(seen, placed))
     sieve.drop(
         bad, "retired", within(placed.cohorts, state.retired) & within(seen.dates, [bill.window])
     )

@@ -83,6 +83,14 @@ def repeated(ids: Ids) -> Mask:
     return _among(ids, twice) if len(twice) else np.zeros(len(ids), bool)
 
 
+def repeated_by_label(ids: Ids, labels: Labels) -> Mask:
+    """As ``repeated``, where the rows of one id share a label. Small sorts stay in the cache."""
+    again = np.empty(len(ids), bool)
+    for _, rows in _by_label(labels):
+        again[rows] = repeated(ids[rows])
+    return again
+
+
 def within(numbers: Labels, windows: Iterable[Window]) -> Mask:
     inside = np.zeros(len(numbers), bool)
     for window in windows:

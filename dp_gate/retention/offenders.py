@@ -19,12 +19,12 @@ from dp_gate.ledger.keys import require_key
 from dp_gate.ledger.state import DatasetState
 from dp_gate.policy import Dataset
 from dp_gate.policy.sources import FilesSource, Source
-from dp_gate.records.membership import UNKNOWN, Labels, Mask, repeated, within
+from dp_gate.records.membership import UNKNOWN, Labels, Mask, within
 from dp_gate.records.pseudonyms import pseudonyms
 from dp_gate.retention import evidence
 from dp_gate.retention.listing import Cells, Listing
 from dp_gate.retention.scan import applied
-from dp_gate.retention.sighting import Placement, Sighting, holds, place, sight
+from dp_gate.retention.sighting import Placement, Sighting, holds, place, repeated, sight
 
 log = logging.getLogger("dp_gate")
 
@@ -98,7 +98,7 @@ def _problems(
         "due": within(placed.cohorts, due) | within(seen.dates, due),
         "retired": within(placed.cohorts, state.retired) | within(seen.dates, state.retired),
         "erased": placed.erased,
-        "repeated_id": repeated(seen.ids) & ~seen.no_id,
+        "repeated_id": repeated(seen, placed) & ~seen.no_id,
         "missing_id": seen.no_id,
         "missing_time": ~dated,
         "before_first_day": dated & (earliest < days.to_number(dataset.first_day)),

@@ -83,6 +83,14 @@ def place(ledger: Snapshot, dataset: DatasetState, seen: Sighting) -> Placement:
     return Placement(cohorts=cohorts, future=future, erased=erased, new=groups)
 
 
+def repeated(seen: Sighting, placed: Placement) -> Mask:
+    """The rows whose id another row has too."""
+    # The rows of one id share a cohort, unless one of them has a date that binds nothing.
+    if placed.future.any() or (placed.cohorts == UNKNOWN).any():
+        return membership.repeated(seen.ids)
+    return membership.repeated_by_label(seen.ids, placed.cohorts)
+
+
 def holds(ledger: Snapshot, dataset: DatasetState, register: str, ids: Ids) -> Mask:
     if register not in dataset.registers:
         return np.zeros(len(ids), bool)

@@ -188,6 +188,15 @@ def test_bad_rows_block_or_are_dropped(project, gate, column, value, violations)
     assert not project.gate.check("ranker", day=project.day(2), rows=rows).admitted
 
 
+@pytest.mark.parametrize("id_", ["e1-0", "never seen"])
+@pytest.mark.parametrize(("other", "repeats"), [("2026-01-03", 2), ("2099-01-01", 2), (None, 1)])
+def test_repeated_id_is_found_whatever_its_other_date(project, gate, id_, other, repeats):
+    rows = project.rows(1)
+    rows.loc[[0, 2], "event_id"] = id_
+    rows.loc[2, "occurred_at"] = pd.Timestamp(other)
+    assert refusal(project, 2, rows).violations["repeated_id"] == repeats
+
+
 def test_listed_training_set_with_a_row_outside_the_window_is_refused(project, gate):
     decision = gate.check("ranker", day=project.day(1), rows=project.rows(1, 2))
     assert decision.reason == "bad_rows"
