@@ -1,6 +1,6 @@
 """Match rows against what the ledger remembers of them."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from itertools import pairwise
 from typing import Protocol
 
@@ -24,14 +24,18 @@ class Register(Protocol):
 
 
 def look_up(ids: Ids, register: Register, hints: Labels | None = None) -> Labels:
-    """Each id's label, or UNKNOWN.
+    """Each id's label, or UNKNOWN."""
+    return match(ids, register, hints)[0]
+
+
+def match(ids: Ids, register: Register, hints: Labels | None) -> tuple[Labels, set[int]]:
+    """Each id's label, and some labels whose rows are known to hold each of their ids once.
 
     Nearly every record is still dated in its own cohort, so ``hints`` are tried first: that
     compares small arrays that fit the cache. Only the rest is sought in the whole register.
     """
     labels = np.full(len(ids), UNKNOWN, np.int32)
-    if hints is not None and len(ids):
-        _try_hints(ids, hints, register, labels)
+    exact = _try_hints(ids, hints, register, labels) if hints is not None and len(ids) else set()
     rest = np.flatnonzero(labels == UNKNOWN)
     sought = inverse = found = None
     for label, group in register() if len(rest) else ():
@@ -45,10 +49,13 @@ def look_up(ids: Ids, register: Register, hints: Labels | None = None) -> Labels
             found[at[sought[at] == group]] = label
     if found is not None:
         labels[rest] = found[inverse]
-    return labels
+        exact -= set(np.unique(found).tolist())
+    return labels, exact
 
 
-def _try_hints(ids: Ids, hints: Labels, register: Register, labels: Labels) -> None:
+def _try_hints(ids: Ids, hints: Labels, register: Register, labels: Labels) -> set[int]:
+    """Fill in the hints that are right. Returns those whose rows are exactly their group."""
+    exact = set()
     known: dict[int, list[Ids]] = {}
     low = int(hints.min(where=hints != UNKNOWN, initial=2**31 - 1))
     for label, group in register(low, int(hints.max())):
@@ -59,9 +66,11 @@ def _try_hints(ids: Ids, hints: Labels, register: Register, labels: Labels) -> N
             own = ids[rows]
             if np.array_equal(np.sort(own), group):
                 labels[rows] = label
+                exact.add(label)
             else:
                 order = np.argsort(own)
                 labels[rows[order[_among(own[order], group)]]] = label
+    return exact
 
 
 def first_seen(ids: Ids, labels: Labels) -> tuple[Labels, list[Group]]:
@@ -83,11 +92,12 @@ def repeated(ids: Ids) -> Mask:
     return _among(ids, twice) if len(twice) else np.zeros(len(ids), bool)
 
 
-def repeated_by_label(ids: Ids, labels: Labels) -> Mask:
+def repeated_by_label(ids: Ids, labels: Labels, *, skip: Container[int]) -> Mask:
     """As ``repeated``, where the rows of one id share a label. Small sorts stay in the cache."""
-    again = np.empty(len(ids), bool)
-    for _, rows in _by_label(labels):
-        again[rows] = repeated(ids[rows])
+    again = np.zeros(len(ids), bool)
+    for label, rows in _by_label(labels):
+        if label not in skip:
+            again[rows] = repeated(ids[rows])
     return again
 
 

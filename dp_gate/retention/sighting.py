@@ -6,6 +6,7 @@ from datetime import date
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from dp_gate import days
 from dp_gate.errors import InputError
@@ -43,6 +44,8 @@ class Placement:
     """New, and dated after tomorrow. Such a date is a slip, so it binds nothing."""
     erased: Mask
     new: list[Group]
+    without_repeats: set[int]
+    """Cohorts whose rows are already known to have an id each."""
 
 
 def sight(
@@ -56,7 +59,7 @@ def sight(
     """Read pandas or Arrow tables, one at a time."""
     reader = DayReader(time_column, dataset.naive_timezone, dataset.date_order)
     secret = key.for_pseudonyms(dataset_id, "records")
-    ids, no_id, rows = [np.empty(0, np.uint64)], [np.empty(0, bool)], 0
+    ids, no_id, rows = [], [], 0
     for table in tables:
         rows += len(table)
         if rows > MAX_ROWS:
@@ -65,11 +68,16 @@ def sight(
         ids.append(found.values)
         no_id.append(found.missing)
         reader.add(table[time_column])
-    return Sighting(ids=np.concatenate(ids), no_id=np.concatenate(no_id), dates=reader.finish())
+    return Sighting(ids=_joined(ids, np.uint64), no_id=_joined(no_id, bool), dates=reader.finish())
+
+
+def _joined(parts: list[npt.NDArray[Any]], kind: type) -> npt.NDArray[Any]:
+    return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, kind), *parts])
 
 
 def place(ledger: Snapshot, dataset: DatasetState, seen: Sighting) -> Placement:
-    cohorts = membership.look_up(seen.ids, ledger.register(dataset, blocks.COHORTS), seen.dates)
+    register = ledger.register(dataset, blocks.COHORTS)
+    cohorts, exact = membership.match(seen.ids, register, seen.dates)
     unknown = (cohorts == UNKNOWN) | seen.no_id
     # A day of slack, for clocks that drift and for local times that are read as UTC.
     future = unknown & (seen.dates > days.to_number(days.today()) + 1)
@@ -80,7 +88,9 @@ def place(ledger: Snapshot, dataset: DatasetState, seen: Sighting) -> Placement:
     if known + sum(len(group) for _, group in groups) > MAX_RECORDS:
         raise InputError(f"{dataset.name} would pass dp-gate's limit of {MAX_RECORDS:,} records")
     erased = holds(ledger, dataset, blocks.ERASED_RECORDS, seen.ids) & ~seen.no_id
-    return Placement(cohorts=cohorts, future=future, erased=erased, new=groups)
+    return Placement(
+        cohorts=cohorts, future=future, erased=erased, new=groups, without_repeats=exact
+    )
 
 
 def repeated(seen: Sighting, placed: Placement) -> Mask:
@@ -88,7 +98,7 @@ def repeated(seen: Sighting, placed: Placement) -> Mask:
     # The rows of one id share a cohort, unless one of them has a date that binds nothing.
     if placed.future.any() or (placed.cohorts == UNKNOWN).any():
         return membership.repeated(seen.ids)
-    return membership.repeated_by_label(seen.ids, placed.cohorts)
+    return membership.repeated_by_label(seen.ids, placed.cohorts, skip=placed.without_repeats)
 
 
 def holds(ledger: Snapshot, dataset: DatasetState, register: str, ids: Ids) -> Mask:
