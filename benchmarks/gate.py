@@ -251,7 +251,7 @@ def retrain_all(gate: Gate, transaction: Transaction, today: date) -> None:
             sha256="0" * 64,
             mechanisms=mechanisms,
         )
-        file = Path(gate.store.folder(model).location) / f"{today}_r{seq}.safetensors"
+        file = Path(gate.store.file(model, None, today, seq).location)
         file.parent.mkdir(parents=True, exist_ok=True)
         file.touch()
         Path(f"{file}.receipt.json").write_text(receipt.model_dump_json())

@@ -88,9 +88,9 @@ class GatedModelOperator(GateOperator):
                 )
                 receipt = grant.publish(self.python_callable(grant, *self.op_args, **given))
         # Nothing below reads the ledger or the store: a failure here would retrain, at a charge.
-        folder = gate.store.folder(self.model, self.segment)
+        file = gate.store.file(self.model, self.segment, receipt.day, receipt.release)
         published = {
-            "model_file": str(folder / f"{receipt.day}_r{receipt.release}.safetensors"),
+            "model_file": str(file),
             "sha256": receipt.sha256,
             "day": receipt.day,
             "segment": receipt.segment,

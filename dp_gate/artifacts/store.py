@@ -79,6 +79,9 @@ class ModelStore:
         folder = self.root / model
         return folder if segment is None else folder / f"segment={quote(segment, safe='')}"
 
+    def file(self, model: str, segment: str | None, day: date, release: int) -> Place:
+        return self.folder(model, segment) / f"{day}_r{release}.safetensors"
+
     def published(self, model: str, segment: str | None = None) -> list[tuple[date, int, Place]]:
         """Day, release and file of each published model, oldest day first."""
         return sorted(_published(self.folder(model, segment)), key=lambda found: found[:2])
@@ -102,9 +105,8 @@ class ModelStore:
         self, model: str, segment: str | None, day: date, release: int, data: bytes
     ) -> Iterator[Place]:
         """Write ``data`` under a hidden name, and give it its real name if the block succeeds."""
-        folder = self.folder(model, segment)
-        hidden = folder / f".{uuid.uuid4().hex}.partial"
-        final = folder / f"{day}_r{release}.safetensors"
+        hidden = self.folder(model, segment) / f".{uuid.uuid4().hex}.partial"
+        final = self.file(model, segment, day, release)
         try:
             hidden.write(data)
             yield final

@@ -73,8 +73,8 @@ class Retrain:
             raise
         if not self._ledger_assets_follow(gate):
             self._update_ledger_assets(context, gate, day)
-        published = gate.store.published(self.model, segment)
-        stored = load_model(next(f for _, n, f in published if n == receipt.release).location)
+        file = gate.store.file(self.model, segment, receipt.day, receipt.release)
+        stored = load_model(file.location)
         metadata: dict[str, Any] = _figures(grant.decision) | {
             "release": str(receipt.release),
             "continues_release": str(receipt.parent or "none: a cold start"),
