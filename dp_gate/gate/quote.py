@@ -109,11 +109,6 @@ def assess(
     return mechanisms, [levy for levy in levies if levy.reach] or levies
 
 
-def seen_through(state: DatasetState, day: date) -> date:
-    """The last cohort that may hold records, for a release of ``day`` whose rows are not seen."""
-    return max(filter(None, [day, state.latest_day, state.latest_refused]))
-
-
 def payers(dataset: Dataset, reach: list[Window]) -> list[Window]:
     """The cohorts under which the spend of these days is kept."""
     if dataset.renewal in ("record", "rotation"):
@@ -153,7 +148,7 @@ def _scope(
     segment = request.segment
     if request.rows == "unseen" or everything:
         # Any record may be among the rows, whatever its age or segment.
-        span = Window(dataset.first_day, seen_through(state, request.day))
+        span = Window(dataset.first_day, state.seen_through(request.day))
         segment = None
     elif dataset.renewal == "rotation":
         # A unit of any age may have a row in the window, and in a backfill a younger one too.

@@ -5,7 +5,7 @@ from datetime import date
 
 from dp_gate.days import shift
 from dp_gate.errors import InputError
-from dp_gate.gate.quote import Levy, assess, seen_through
+from dp_gate.gate.quote import Levy, assess
 from dp_gate.gate.request import Remedies, Request
 from dp_gate.ledger import fold
 from dp_gate.ledger.state import Books, DatasetState
@@ -77,7 +77,7 @@ def _first_day(books: Books, policy: Policy, request: Request) -> date | None:
     for name in model.datasets:
         dataset = policy.datasets[name]
         if dataset.renewal != "horizon":
-            last = seen_through(books.live.dataset(name), request.day)
+            last = books.live.dataset(name).seen_through(request.day)
             ends.append(dataset.due(dataset.payer(last).last))
     ahead = Books(**books.documents())
     day = request.day

@@ -15,7 +15,7 @@ from dp_gate.accounting.mechanisms import Claimed, NoPrivacy, to_stored
 from dp_gate.days import Window, shift
 from dp_gate.errors import NotAppliedError
 from dp_gate.figures import counted
-from dp_gate.gate.quote import payers, reading_after, seen_through, spends_of
+from dp_gate.gate.quote import payers, reading_after, spends_of
 from dp_gate.gate.remedies import over_budget_until
 from dp_gate.history.past import Past, parse
 from dp_gate.history.table import read_sheet
@@ -159,7 +159,7 @@ def _charge(
         reach, segment = [Window(first, max(first, past.window.last))], past.segment
     else:
         # Any record may have been among the rows, unless its expiry was confirmed by then.
-        last = max(dataset.first_day, seen_through(state, past.day))
+        last = max(dataset.first_day, state.seen_through(past.day))
         earlier = (r.body for r in resets if r.body.dataset == state.id and r.at.date() < past.day)
         gone = [window for reset in earlier for window in reset.cohorts]
         reach, segment = days.without(Window(dataset.first_day, last), days.merge(gone)), None

@@ -138,8 +138,7 @@ class Ledger:
 
 
 def _furthest_day(ledger: Snapshot) -> date:
-    seen = (day for d in ledger.state.datasets.values() for day in (d.latest_day, d.latest_refused))
-    return max(filter(None, seen), default=date.min)
+    return max((d.seen_through() for d in ledger.state.datasets.values()), default=date.min)
 
 
 def _require_present(transaction: Transaction) -> None:

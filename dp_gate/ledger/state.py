@@ -79,6 +79,10 @@ class DatasetState:
         budget = self.stored_policy["budget"]
         return Reading.of(self.spends(), budget["epsilon"], budget["delta"])
 
+    def seen_through(self, day: date = date.min) -> date:
+        """The last cohort that may hold records: ``day``, or a later one that the gate has met."""
+        return max(filter(None, [day, self.latest_day, self.latest_refused]))
+
     def returned(self) -> dict[str, list[Window]]:
         """The retired cohorts that a source holds again, by its last scan that could be read."""
         scans = {source: seen.readable for source, seen in self.sources.items() if seen.readable}

@@ -7,7 +7,6 @@ from datetime import date
 from dp_gate.accounting.budget import Reading
 from dp_gate.days import Window, shift
 from dp_gate.errors import InputError
-from dp_gate.gate.quote import seen_through
 from dp_gate.ledger.state import Books
 from dp_gate.planning.rehearsal import Rehearsal, Track
 from dp_gate.policy import Dataset, Policy, schedule
@@ -81,7 +80,7 @@ def forecast(
     settings = policy.dataset(dataset)
     play = Rehearsal(books, policy, dataset)
     own = [track for track in play.tracks if dataset in policy.models[track.model].datasets]
-    latest = max(seen_through(state, date.min) for state in play.states.values())
+    latest = max(state.seen_through() for state in play.states.values())
     start = start or _next_run(own, max(play.reached() or date.min, settings.first_day))
     over, over_ends = play.over_budget(dataset), None
     life = max(_life(policy.datasets[name]) for name in play.states)
