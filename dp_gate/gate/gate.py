@@ -126,12 +126,12 @@ class Gate:
         """What :meth:`spend`, or with ``gated`` :meth:`reserve`, would answer. Writes nothing."""
         from dp_gate.gate.reserve import check
 
-        if gated:
-            return check(
-                self.ledger, arguments.request(self.policy, model, day, "handed_out", segment), rows
-            )
         request = arguments.request(
-            self.policy, model, day, "unseen" if rows is None else "listed", segment
+            self.policy,
+            model,
+            day,
+            "handed_out" if gated else "unseen" if rows is None else "listed",
+            segment,
         )
         return check(self.ledger, request, rows)
 
