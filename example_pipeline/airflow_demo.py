@@ -11,6 +11,7 @@ from datetime import UTC, date, datetime, time, timedelta
 from pathlib import Path
 
 from dp_gate.ledger.entries import Refusal
+from example_pipeline.scratch import start_afresh
 from example_pipeline.store import DATASET, MODEL, Store
 
 FIRST_RUN = 20
@@ -19,8 +20,6 @@ RUNS = [(20, 0), (21, 0), (21, 1), (21, 2), (21, 3), (22, 0)]
 """Each run's day, and the hours by which it follows the schedule: later ones are extra retrains."""
 
 _HERE = Path(__file__).resolve().parent
-_OWN_FILES = ("dp-gate.toml", "dp-gate.key", "ledger.db", "ledger.db-journal", "airflow.log")
-_OWN_FOLDERS = ("airflow", "data", "dp-gate.head", "models")
 _AIRFLOW = [sys.executable, "-m", "airflow"]
 
 
@@ -39,19 +38,6 @@ def configure() -> Path:
         "OMP_NUM_THREADS": "1",  # the model is too small to gain from more
     }
     return folder
-
-
-def start_afresh(folder: Path) -> Store:
-    """Remove what an earlier demo wrote, and nothing else. Never do this to a real ledger."""
-    for name in _OWN_FILES:
-        (folder / name).unlink(missing_ok=True)
-    for name in _OWN_FOLDERS:
-        shutil.rmtree(folder / name, ignore_errors=True)
-    store = Store.open(folder)
-    store.gate.init()
-    (folder / "airflow" / "dags").mkdir(parents=True)
-    shutil.copy(_HERE / "airflow_dag.py", folder / "airflow" / "dags")
-    return store
 
 
 def catch_up(store: Store, days: list[date]) -> None:
@@ -110,7 +96,9 @@ def _output_to(file: Path) -> Iterator[None]:
 
 
 def demo(folder: Path) -> None:
-    store = start_afresh(folder)
+    store = start_afresh("airflow", "airflow.log")
+    (folder / "airflow" / "dags").mkdir(parents=True)
+    shutil.copy(_HERE / "airflow_dag.py", folder / "airflow" / "dags")
     first = store.gate.policy.dataset(DATASET).first_day
     print(
         f"Setting up Airflow in {folder}, and retraining {FIRST_RUN} days without it.", flush=True

@@ -2,12 +2,10 @@
 
 import argparse
 import os
-import shutil
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import date, timedelta
-from pathlib import Path
 
 import dagster as dg
 from rich import box
@@ -18,14 +16,12 @@ from rich.text import Text
 
 from dp_gate import figures
 from example_pipeline import flights, instance
+from example_pipeline.scratch import start_afresh
 from example_pipeline.store import DATASET, MODEL, Store
 
 EXTRA_RETRAINS, MISSED_PURGE, BAD_RESTORE = 24, 30, 36
 """The days, counted from 0, on which something goes wrong."""
 
-_OWN_FILES = ("dp-gate.toml", "dp-gate.key", "dp-gate.head", "ledger.db", "ledger.db-journal")
-_OWN_FOLDERS = ("dagster", "data", "models")
-_MARK = "replay.txt"
 _QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
 
 
@@ -108,23 +104,6 @@ class Replay:
         )
 
 
-def start_afresh() -> Store:
-    """Remove what an earlier replay wrote, and nothing else. Never do this to a real ledger."""
-    store = Store.open()
-    folder, policy = store.folder, Path(__file__).with_name("dp-gate.toml").read_bytes()
-    unused = list(folder.iterdir()) == [store.policy] and store.policy.read_bytes() == policy
-    if os.environ.get("DP_GATE_DEMO") and not (unused or (folder / _MARK).exists()):
-        sys.exit(f"{folder} has files that no replay wrote. Set DP_GATE_DEMO to an empty folder.")
-    (folder / _MARK).write_text("The next replay deletes this one's ledger, data and models.\n")
-    for path in (folder / name for name in (*_OWN_FILES, *_OWN_FOLDERS)):
-        if path.is_dir():
-            shutil.rmtree(path)
-        path.unlink(missing_ok=True)
-    store = Store.open()
-    store.gate.init()
-    return store
-
-
 def table(outcomes: list[Outcome]) -> Table:
     shown = Table(box=box.SIMPLE_HEAD, padding=0, show_edge=False)
     shown.add_column("day", no_wrap=True)
@@ -151,7 +130,7 @@ def main() -> None:
     parser.add_argument("--days", type=int, default=42, choices=range(1, 50), metavar="1..49")
     days = parser.parse_args().days
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # the model is too small to gain from more
-    console, store = Console(highlight=False), start_afresh()
+    console, store = Console(highlight=False), start_afresh("dagster")
     budget = store.gate.policy.dataset(DATASET).budget
     delta = figures.delta_text(budget.delta)
     console.print(

@@ -43,3 +43,12 @@ def test_the_demo_retrains_resets_and_is_refused(tmp_path):
     refusals = ["was not retrained" in log.read_text() for log in sorted(logs)]
     assert refusals == [False] * 4 + [True, False]
     assert "Failed to run task callback" not in (tmp_path / "demo/airflow.log").read_text()
+
+
+def test_the_demo_does_not_wipe_a_folder_that_is_not_its_own(project_in, tmp_path, capfd):
+    gate = project_in(tmp_path / "demo").init()
+    head = gate.head()
+    with pytest.raises(subprocess.CalledProcessError):
+        python(tmp_path, "-m", "example_pipeline.airflow_demo")
+    assert "files that no replay wrote" in capfd.readouterr().err
+    assert gate.head() == head
