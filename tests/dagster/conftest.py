@@ -1,36 +1,19 @@
 """A small project, and a real Dagster instance to run its assets in."""
 
 import dagster as dg
-import pandas as pd
 import pytest
 
 from dp_gate.dagster import GateResource, gate_definitions, gated_model
+from tests.pipeline import SmallPipeline
 
 DAILY = dg.DailyPartitionsDefinition(start_date="2026-01-01")
 
 
-class Pipeline:
-    """Each release takes 40% of the budget, so a cohort affords two and refuses the third."""
-
+class Pipeline(SmallPipeline):
     def __init__(self, project, instance):
-        self.project, self.instance = project, instance
-        self.daily = DAILY
+        super().__init__(project)
+        self.instance, self.daily = instance, DAILY
         self.gate = GateResource(policy=project.path, ui_url="http://dagster.test/")
-        self.trained = []
-        # A Gaussian costs α/2σ² = 3/1.69 at order 6, and ε 8 at δ 1e-9 leaves room for 4.396.
-        project.edit(
-            dataset={"retention_days": 4, "rows_per_day": 3},
-            model={"window_days": 2, "sample_rate": 1.0, "steps": 1, "noise_multiplier": 1.3},
-        )
-        project.store(project.rows(0, 1, 2))
-
-    def load(self, window):
-        return pd.read_parquet(self.project.folder / "data/events")
-
-    def train(self, grant):
-        """Stands where training.fit would, so that most tests need no torch."""
-        self.trained.append(grant.start("training").rows)
-        grant.trained(lambda model: b"weights of release %d" % grant.release)
 
     def model(self, train=None, **options):
         options = {"model": "ranker", "partitions_def": DAILY, "rows": self.load} | options
